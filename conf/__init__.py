@@ -1,0 +1,1 @@
+"""Ready configs, shipped as YAML files beside this module."""

@@ -1,0 +1,1 @@
+"""Budget, plan, trials, decision, tracking and report."""

@@ -1,0 +1,1 @@
+"""Tokens in, metrics out. Nothing here imports Ray, MLflow or datasets."""

@@ -1,0 +1,69 @@
+"""A small transformer: rotary positions, QK-norm, squared ReLU and an untied head."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from keepline.trainers.shapes import Shape
+
+
+def _norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, (x.size(-1),), eps=1e-6)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    left, right = x.chunk(2, dim=-1)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1).type_as(x)
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape, causal: bool) -> None:
+        super().__init__()
+        self.heads, self.causal = shape.heads, causal
+        self.qkv = nn.Linear(shape.width, 3 * shape.width, bias=False)
+        self.out = nn.Linear(shape.width, shape.width, bias=False)
+        self.up = nn.Linear(shape.width, 4 * shape.width, bias=False)
+        self.down = nn.Linear(4 * shape.width, shape.width, bias=False)
+        # Each block starts as the identity.
+        nn.init.zeros_(self.out.weight)
+        nn.init.zeros_(self.down.weight)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor | None) -> Tensor:
+        rows, length, width = x.shape
+        q, k, v = self.qkv(_norm(x)).view(rows, length, 3, self.heads, -1).unbind(2)
+        q, k = _rotate(_norm(q), cos, sin), _rotate(_norm(k), cos, sin)
+        mixed = F.scaled_dot_product_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=visible, is_causal=self.causal
+        )
+        x = x + self.out(mixed.transpose(1, 2).reshape(rows, length, width))
+        return x + self.down(F.relu(self.up(_norm(x))).square())
+
+
+class Transformer(nn.Module):
+    """A decoder when `causal`, otherwise an encoder. `forward` gives hidden states; `head` gives logits."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, shape: Shape, context: int, causal: bool) -> None:
+        super().__init__()
+        self.shape, self.context, self.causal = shape, context, causal
+        self.embed = nn.Embedding(shape.vocab, shape.width)
+        self.blocks = nn.ModuleList(Block(shape, causal) for _ in range(shape.layers))
+        self.head = nn.Linear(shape.width, shape.vocab, bias=False)
+        nn.init.zeros_(self.head.weight)
+        pairs = shape.width // shape.heads // 2
+        angles = torch.outer(torch.arange(context), 1000.0 ** (-torch.arange(pairs) / pairs))
+        self.register_buffer("cos", angles.cos()[:, None], persistent=False)
+        self.register_buffer("sin", angles.sin()[:, None], persistent=False)
+
+    def forward(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """`lengths` hides right-hand padding from an encoder; a decoder never sees it."""
+        length = tokens.size(1)
+        visible = None
+        if lengths is not None and not self.causal:
+            visible = (torch.arange(length, device=tokens.device) < lengths[:, None])[:, None, None]
+        x = _norm(self.embed(tokens))
+        for block in self.blocks:
+            x = block(x, self.cos[:length], self.sin[:length], visible)
+        return _norm(x)

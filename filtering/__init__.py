@@ -1,0 +1,1 @@
+"""Corpus in, scores and tiers out. Nothing here knows of training."""

@@ -1,0 +1,113 @@
+"""A corpus opened for one study: its shards, where its caches live, and the tokenizers drawn from it."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from tokenizers import Tokenizer
+
+from keepline.filtering import tokenizer_files
+from keepline.filtering.sampling import sample_texts
+from keepline.filtering.errors import InputError
+from keepline.filtering.formats.base import Shard
+from keepline.filtering.settings import Reading
+from keepline.filtering.shards import Listing, fingerprinted, list_shards
+from keepline.filtering.store import Fingerprints, digest, write_text
+from keepline.filtering.tokenizer_files import FIT_CHARS, TokenizerSettings
+from keepline.filtering.workers import Workers
+
+Result = TypeVar("Result")
+
+# Part of every cache key. Raise it when a change to reading or scoring alters results.
+CACHE_VERSION = 1
+SAMPLED_SHARDS_AT_LEAST = 32
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """When sampling, `listing` holds `shard_share` of the bytes, and `document_share` of its documents are scored."""
+
+    reading: Reading
+    listing: Listing
+    out: Path
+    workers: Workers
+    shard_share: float = 1.0
+    document_share: float = 1.0
+    seed: int = 0
+
+    @classmethod
+    def open(cls, reading: Reading, out: Path, workers: Workers, sample: float = 1.0, seed: int = 0) -> "Corpus":
+        listing = list_shards(reading)
+        whole = max(1, listing.size)
+        if sample < 1:
+            count = max(SAMPLED_SHARDS_AT_LEAST, math.ceil(sample * len(listing.shards)))
+            chosen = sorted(listing.shards, key=lambda shard: digest(seed, shard.name))[:count]
+            listing = replace(listing, shards=tuple(sorted(chosen, key=lambda shard: shard.name)))
+        shard_share = max(1, listing.size) / whole
+        marked = fingerprinted(listing, out / "cache")
+        return cls(reading, marked, out, workers, shard_share, min(1.0, sample / shard_share), seed)
+
+    @property
+    def cache(self) -> Path:
+        return self.out / "cache"
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        return self.listing.shards
+
+    @cached_property
+    def key(self) -> str:
+        """Changes when the text does."""
+        return digest(CACHE_VERSION, self.reading.text_field, sorted(shard.fingerprint for shard in self.shards))
+
+    def map(self, task: Callable[[Shard], Result]) -> Iterator[Result]:
+        return self.workers.map(task, self.shards, self.listing.size)
+
+    def sample(self, chars: int, seed: int = 0) -> list[str]:
+        texts = sample_texts(self.listing, self.reading, chars, self.workers, seed).get("")
+        if not texts:
+            raise InputError(f"{', '.join(self.reading.path)} holds no text in the field {self.reading.text_field!r}")
+        return texts
+
+    def fingerprint(self, path: str) -> str:
+        prints = Fingerprints(self.cache)
+        mark = prints.of(path)
+        prints.save()
+        return mark
+
+    def remembered(self, key: str, make: Callable[[], str]) -> str:
+        """The text that `make` gave the first time that this study asked for `key`."""
+        note = self.cache / "notes" / key
+        if not note.exists():
+            write_text(note, make())
+        return note.read_text(encoding="utf-8")
+
+    def _freeze(self, tokenizer: Tokenizer) -> str:
+        return Path(tokenizer_files.freeze(tokenizer.to_str(), self.out / "tokenizers")).name
+
+    def tokenizer(self, settings: TokenizerSettings) -> str:
+        """The path of the frozen tokenizer, which is fitted on a sample of the corpus unless it is named."""
+        name = settings.name
+        origin = self.fingerprint(name) if name and Path(name).is_absolute() else name or self.key
+
+        def make() -> str:
+            if name:
+                return self._freeze(tokenizer_files.load(name, settings.lowercase))
+            return self._freeze(tokenizer_files.fit(settings, self.sample(FIT_CHARS)))
+
+        key = digest("tokenizer", origin, settings.model_dump(exclude={"name"}))
+        return str(self.out / "tokenizers" / self.remembered(key, make))
+
+    def tokenizers_by_source(self, settings: TokenizerSettings) -> dict[str, str]:
+        def make() -> str:
+            samples = sample_texts(self.listing, self.reading, FIT_CHARS // 4, self.workers, by_source=True)
+            fitted = {source: self._freeze(tokenizer_files.fit(settings, texts)) for source, texts in samples.items()}
+            return json.dumps(fitted)
+
+        key = digest("tokenizers", self.key, self.reading.source_field, settings.model_dump())
+        files = json.loads(self.remembered(key, make))
+        return {source: str(self.out / "tokenizers" / name) for source, name in files.items()}

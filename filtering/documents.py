@@ -1,0 +1,114 @@
+"""A shard as batches of documents: each record's text, or the reason that it has none."""
+
+import lzma
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from isal import isal_zlib
+from numpy.typing import NDArray
+
+from keepline.filtering.errors import InputError
+from keepline.filtering.fields import ABSENT, label, leaves, lookup
+from keepline.filtering.formats import FORMATS
+from keepline.filtering.formats.base import Block, Broken, Shard, Wanted
+from keepline.filtering.settings import Reading
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_CORRUPT = (OSError, EOFError, UnicodeDecodeError, isal_zlib.error, lzma.LZMAError, pa.ArrowException)
+
+
+class Status(IntEnum):
+    USABLE = 0
+    EMPTY = 1
+    NO_TEXT = 2
+    BROKEN = 3
+    UNSAMPLED = 4
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Records `start` onwards of a shard. An unusable record has empty text, and empty fields if it is broken."""
+
+    shard: Shard
+    start: int
+    block: Block
+    records: list[dict[str, Any]]
+    texts: list[str]
+    encoded: list[bytes]
+    status: NDArray[np.int8]
+    reading: Reading
+    # Token counts by tokenizer file: the counting tokenizer is often the scoring one too.
+    counts: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + len(self))
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """Empty where a record names none."""
+        name = self.reading.source_field
+        return [label(lookup(record, name)) or "" for record in self.records] if name else [""] * len(self)
+
+    def set_aside(self, index: int, status: Status) -> None:
+        self.texts[index], self.encoded[index], self.status[index] = "", b"", status
+
+    def reject(self, index: int, reason: str) -> None:
+        """Stop at a bad record, or set it aside if the user has asked for that."""
+        if not self.reading.skip_bad_records:
+            unit, place = self.block.unit, self.block.places[index]
+            where = self.shard.names[place - 1] if unit == "file" else f"{self.shard.name}, {unit} {place}"
+            raise InputError(f"{where}: {reason}. Mend it, or set skip_bad_records: true to count and skip such records")
+        self.set_aside(index, Status.BROKEN)
+
+
+def _batch(shard: Shard, start: int, block: Block, reading: Reading) -> Batch:
+    name = reading.text_field
+    records = [record if isinstance(record, dict) else {} for record in block.records]
+    texts = [record.get(name) or lookup(record, name) for record in records]
+    batch = Batch(shard, start, block, records, texts, [], np.zeros(len(texts), np.int8), reading)
+    for index, text in enumerate(texts):
+        if type(text) is str and text:
+            try:
+                batch.encoded.append(text.encode())
+            except UnicodeEncodeError:
+                texts[index] = _SURROGATE.sub("\ufffd", text)
+                batch.encoded.append(texts[index].encode())
+            continue
+        batch.encoded.append(b"")
+        if isinstance(record := block.records[index], Broken):
+            batch.reject(index, record.reason)
+        elif text is None or text is ABSENT or text == "":
+            batch.set_aside(index, Status.EMPTY if text == "" else Status.NO_TEXT)
+        else:
+            batch.reject(index, f"{name!r} holds {type(text).__name__}, not text")
+    return batch
+
+
+def read_documents(shard: Shard, reading: Reading, fields: Iterable[str] | None = None) -> Iterator[Batch]:
+    """Every record of a shard, in order. `fields` names what is needed besides the text; None is everything."""
+    named = (reading.text_field, reading.source_field or reading.text_field)
+    wanted = Wanted(reading.text_field, None if fields is None else (*named, *fields))
+    start, place, has_text = 0, "at its start", False
+    example: dict[str, Any] = {}
+    try:
+        for block in FORMATS[shard.kind](shard, wanted):
+            batch = _batch(shard, start, block, reading)
+            has_text = has_text or any(lookup(record, reading.text_field) is not ABSENT for record in batch.records)
+            example = example or next(filter(None, batch.records), {})
+            yield batch
+            start, place = start + len(batch), f"after {block.unit} {block.places[-1]}"
+    except _CORRUPT as error:
+        raise InputError(f"{shard.name} is truncated or corrupt {place} ({error}). Fetch it again or remove it") from None
+    if example and not has_text:
+        present = ", ".join(name for name, _ in leaves(example))[:300]
+        raise InputError(f"{shard.name} has no field {reading.text_field!r}; set text_field to one of: {present}")

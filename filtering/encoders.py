@@ -1,0 +1,132 @@
+"""Text to token ids, on a fast encoder wherever it agrees with `tokenizers`, which defines the right answer."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
+Encode = Callable[[Sequence[str], Sequence[bytes]], Encoded]
+
+CHECKED_CHARS = 2000  # of every call
+# `tokenizers` needs over 100 bytes of memory a token, so longer documents go to it in parts.
+PART_CHARS = 1_000_000
+PROBES = (
+    "Don't  stop:\tit's 1,234.56 €\r\n\r\n  DON'T  <|endoftext|> [UNK] [CLS] <s> </s>",
+    " Ünïcödé ǅ İstanbul ΣΊΣΥΦΟΣ e\u0301 ﬁ ² 日本語のテキスト 한국어 🙂👩‍👩‍👧 \x00\x1f\x85\xa0\u200b\ufffd \n",
+    "x" * 150 + " https://a.example/b_c?d=1 " + "=" * 70,
+)
+
+_WORD_START = re.compile(r"(?<=\w)(?= \w)")
+_NON_ASCII = re.compile(r"[^\x00-\x7f]+")
+_CHARACTERWISE = {"NFD", "NFKD", "Lowercase", "StripAccents"}
+
+
+def plain_spec(path: str) -> dict[str, Any]:
+    """A tokenizer that reads a document as text alone: no control tokens, truncation, padding or dropout."""
+    spec: dict[str, Any] = json.loads(Path(path).read_bytes())
+    spec["added_tokens"] = [token for token in spec.get("added_tokens", []) if not token["special"]]
+    spec.update(truncation=None, padding=None, post_processor=None)
+    if "dropout" in spec["model"]:
+        spec["model"]["dropout"] = None
+    return spec
+
+
+def _parts(text: str) -> list[str]:
+    parts, start = [], 0
+    while boundary := _WORD_START.search(text, start + PART_CHARS):
+        parts.append(text[start : boundary.start()])
+        start = boundary.start()
+    return [*parts, text[start:]]
+
+
+def _gigatoken(spec: dict[str, Any], reference: Tokenizer) -> Encode:
+    import gigatoken
+
+    steps = [step["type"] for step in (spec["normalizer"] or {}).get("normalizers", [])]
+    # gigatoken has no lowercasing. With accents stripped it works a character at a time, so it can be done first.
+    folds = {"Lowercase", "StripAccents"} <= set(steps) <= _CHARACTERWISE
+    fold = lru_cache(1 << 16)(reference.normalizer.normalize_str) if folds else str
+    fast = gigatoken.Tokenizer.from_json(json.dumps(spec | {"normalizer": None} if folds else spec))
+
+    def encode(texts: Sequence[str], encoded: Sequence[bytes]) -> Encoded:
+        if folds:
+            encoded = [_NON_ASCII.sub(lambda run: fold(run[0]), text).encode().lower() for text in texts]
+        layout = fast.encode_batch(list(encoded)).layout
+        return layout.content.data, np.diff(layout.offsets.data)
+
+    return encode
+
+
+def _tokie(spec: dict[str, Any], reference: Tokenizer) -> Encode:
+    import tokie
+
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(spec, file)
+        file.flush()
+        fast = tokie.Tokenizer.from_json(file.name)
+
+    def encode(texts: Sequence[str], encoded: Sequence[bytes]) -> Encoded:
+        ids, lengths = fast.encode_batch_flat(list(texts), add_special_tokens=False)
+        return ids, lengths.astype(np.int64)
+
+    return encode
+
+
+FAST = {"BPE": _gigatoken, "WordPiece": _tokie}
+
+
+class Encoder:
+    def __init__(self, path: str) -> None:
+        self.spec = plain_spec(path)
+        self.reference = Tokenizer.from_str(json.dumps(self.spec))
+
+    @cached_property
+    def fast(self) -> Encode | None:
+        """None if no fast encoder takes this tokenizer, or one has been seen to disagree."""
+        try:
+            encode = FAST[type(self.reference.model).__name__](self.spec, self.reference)
+        except Exception:  # a refusal has no type of its own in either library
+            return None
+        added = [token["content"] for token in self.spec["added_tokens"]]
+        return encode if self._agrees(encode, [*PROBES, *added]) else None
+
+    def _agrees(self, encode: Encode, texts: Sequence[str]) -> bool:
+        got = encode(texts, [text.encode() for text in texts])
+        return all(map(np.array_equal, got, self.encode_slowly(texts)))
+
+    def encode_slowly(self, texts: Sequence[str]) -> Encoded:
+        ids: list[NDArray[np.uint32]] = [np.empty(0, np.uint32)]
+        encode = self.reference.encode_batch_fast
+        if max(map(len, texts), default=0) <= PART_CHARS:
+            ids += [np.array(found.ids, np.uint32) for found in encode(list(texts), add_special_tokens=False)]
+        else:
+            for text in texts:
+                parts = [encode([part], add_special_tokens=False)[0].ids for part in _parts(text)]
+                ids.append(np.concatenate([np.array(part, np.uint32) for part in parts]))
+        return np.concatenate(ids), np.array([len(document) for document in ids[1:]], np.int64)
+
+    def encode(self, texts: Sequence[str], encoded: Sequence[bytes] | None = None) -> Encoded:
+        """All ids end to end, and each text's count. `encoded` saves encoding the texts as UTF-8 again."""
+        if self.fast and any(texts) and not self._agrees(self.fast, [max(texts[:64], key=len)[:CHECKED_CHARS]]):
+            self.fast = None
+        if not self.fast or not any(texts):
+            return self.encode_slowly(texts)
+        return self.fast(texts, encoded or [text.encode() for text in texts])
+
+    def encode_each(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
+        ids, lengths = self.encode(texts)
+        return np.split(ids, np.cumsum(lengths))[:-1]
+
+
+@lru_cache(16)
+def load_encoder(path: str) -> Encoder:
+    """Tokenizer files are named by their content, so a path always means one tokenizer."""
+    return Encoder(path)

@@ -1,0 +1,24 @@
+"""The one error that means the user's input needs mending, and how user text is made safe to show."""
+
+import re
+
+_USERINFO = re.compile(r"(?<=://)[^/\s]+@|(?<=://)[^/\s:@]+:(?!\d+(?:/|$))[^\s@]+@")
+_QUERY = re.compile(r"(://[^\s?]+\?)[^\s'\"=]+=[^\s'\"]*")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def redact(text: str) -> str:
+    """`text` without the credentials that a URL in it may carry."""
+    return _QUERY.sub(r"\1***", _USERINFO.sub("***@", text))
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a terminal or page shows them and does not obey them."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class InputError(Exception):
+    """A mistake in a config or file. The message names the place and the mend."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(redact(message)))

@@ -1,0 +1,79 @@
+"""Values inside a record, by dotted path."""
+
+import math
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+import orjson
+
+ABSENT: Any = object()
+_BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-"})
+# 0,75 can only be a decimal; 1,234 could be a thousand.
+_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?")
+
+
+def _child(node: Any, key: str) -> Any:
+    if isinstance(node, str) and node.startswith("{"):
+        try:
+            node = orjson.loads(node)
+        except orjson.JSONDecodeError:
+            return ABSENT
+    if isinstance(node, list):
+        return node[int(key)] if key.isdecimal() and int(key) < len(node) else ABSENT
+    if not isinstance(node, dict):
+        return ABSENT
+    if key in node:
+        return node[key]
+    wanted = key.casefold()
+    return next((value for name, value in node.items() if name.strip().casefold() == wanted), ABSENT)
+
+
+def lookup(record: Any, path: str) -> Any:
+    """The value at `path`, or ABSENT. An exact key wins; then letter case is ignored; then dots descend."""
+    value = _child(record, path)
+    if value is ABSENT and "." in path:
+        head, _, rest = path.partition(".")
+        return lookup(_child(record, head), rest)
+    return value
+
+
+def replaced(record: dict[str, Any], path: str, value: Any) -> dict[str, Any]:
+    """A copy of `record` in which `lookup` finds `value` at `path`."""
+    names = {name.strip().casefold(): name for name in record}
+    if path in record or path.casefold() in names:
+        return record | {path if path in record else names[path.casefold()]: value}
+    head, _, rest = path.partition(".")
+    name = head if head in record else names[head.casefold()]
+    return record | {name: replaced(record[name], rest, value)}
+
+
+def label(value: Any) -> str | None:
+    """A value as the text that names it: ids and sources may be of any type."""
+    if value is ABSENT or value is None:
+        return None
+    return str(value).encode(errors="replace").decode().strip() or None
+
+
+def number(value: Any) -> float:
+    """A score as a float: NaN when it is missing, ValueError when it is something else."""
+    if value is ABSENT or value is None:
+        return math.nan
+    if isinstance(value, int | float | Decimal):
+        return float(value)
+    if isinstance(value, str):
+        text = value.strip().replace("\u2212", "-")
+        if text.lower() in _BLANKS:
+            return math.nan
+        return float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
+    raise ValueError(value)
+
+
+def leaves(record: dict[str, Any], prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """Every dotted path of a record, with its value."""
+    for name, value in record.items():
+        if isinstance(value, dict) and depth:
+            yield from leaves(value, f"{prefix}{name}.", depth - 1)
+        else:
+            yield f"{prefix}{name}", value

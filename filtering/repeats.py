@@ -1,0 +1,104 @@
+"""Find repeated keys across shards, a hash partition at a time, so that no process holds the whole corpus."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from keepline.filtering.store import atomic
+from keepline.filtering.workers import Workers
+
+PARTITION_ROWS = 4_000_000
+
+
+class Keyed(NamedTuple):
+    """Among entries with one (`key`, `check`), the lowest (`rank`, `tiebreak`) stays and the rest are repeats.
+
+    `place` says where in its shard an entry came from.
+    """
+
+    key: NDArray[np.uint64]
+    check: NDArray[np.uint64]
+    rank: NDArray[np.float64]
+    tiebreak: NDArray[np.uint64]
+    place: NDArray[np.int64]
+
+
+def _write_groups(path: Path, chunks: Iterable[tuple[np.ndarray, Sequence[np.ndarray]]], groups: int) -> None:
+    """An Arrow file in which batch `i` belongs to group `i % groups`, so that a reader can take its own alone."""
+    with atomic(path) as partial_path, pa.OSFile(str(partial_path), "wb") as file:
+        writer = None
+        for group, columns in chunks:
+            order = np.argsort(group.astype(np.uint16 if groups < 2**16 else np.uint32), kind="stable")
+            batch = pa.record_batch({str(index): column[order] for index, column in enumerate(columns)})
+            writer = writer or pa.ipc.new_file(file, batch.schema)
+            bounds = np.searchsorted(group[order], np.arange(groups + 1))
+            for start, stop in zip(bounds, bounds[1:], strict=False):
+                writer.write_batch(batch.slice(start, stop - start))
+        (writer or pa.ipc.new_file(file, pa.schema([]))).close()
+
+
+def _read_group(path: Path, group: int, groups: int) -> list[list[np.ndarray]]:
+    with pa.OSFile(str(path)) as file:
+        reader = pa.ipc.open_file(file)
+        batches = [reader.get_batch(index) for index in range(group, reader.num_record_batches, groups)]
+    return [[column.to_numpy() for column in batch.columns] for batch in batches]
+
+
+def _scatter(emit: Callable[[Any], Iterable[Keyed]], folder: Path, partitions: int, task: tuple[int, Any]) -> None:
+    index, item = task
+    path = folder / f"keys-{index}.arrow"
+    if not path.exists():
+        _write_groups(path, ((keyed.key % np.uint64(partitions), keyed) for keyed in emit(item)), partitions)
+
+
+def _resolve(folder: Path, shards: int, partitions: int, partition: int) -> None:
+    parts = [
+        [*columns, np.full(len(columns[0]), shard)]
+        for shard in range(shards)
+        for columns in _read_group(folder / f"keys-{shard}.arrow", partition, partitions)
+    ]
+    found = []
+    if parts:
+        key, check, rank, tiebreak, place, shard_of = map(np.concatenate, zip(*parts, strict=True))
+        ordered = np.sort(key)
+        shared = np.flatnonzero(pc.is_in(key, pa.array(ordered[1:][ordered[1:] == ordered[:-1]])))
+        order = shared[np.lexsort((tiebreak[shared], rank[shared], check[shared], key[shared]))]
+        repeats = order[1:][(key[order[1:]] == key[order[:-1]]) & (check[order[1:]] == check[order[:-1]])]
+        found.append((shard_of[repeats], [place[repeats]]))
+    _write_groups(folder / f"repeats-{partition}.arrow", found, shards)
+
+
+def _gather(folder: Path, shards: int, partitions: int, task: tuple[int, Path]) -> None:
+    shard, target = task
+    files = (folder / f"repeats-{partition}.arrow" for partition in range(partitions))
+    places = [columns[0] for file in files for columns in _read_group(file, shard, shards)]
+    with atomic(target) as partial_path, partial_path.open("wb") as file:
+        np.save(file, np.unique(np.concatenate([np.empty(0, np.int64), *places])))
+
+
+def find_repeats(
+    emit: Callable[[Any], Iterable[Keyed]],
+    items: Sequence[Any],
+    entries: int,
+    folder: Path,
+    workers: Workers,
+    text_bytes: int = 0,
+) -> list[Path]:
+    """For each item, a file of the sorted places of its repeats. `entries` is about how many keys there are."""
+    targets = [folder / f"{index}.npy" for index in range(len(items))]
+    if not all(target.exists() for target in targets):
+        partitions = max(1, math.ceil(entries / PARTITION_ROWS))
+        scratch = folder / f"partitions-{partitions}"
+        list(workers.map(partial(_scatter, emit, scratch, partitions), list(enumerate(items)), text_bytes))
+        list(workers.map(partial(_resolve, scratch, len(items), partitions), range(partitions)))
+        list(workers.map(partial(_gather, scratch, len(items), partitions), list(enumerate(targets))))
+        shutil.rmtree(scratch)
+    return targets

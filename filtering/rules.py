@@ -1,0 +1,67 @@
+"""What an arm keeps, and the tier in which it puts every record."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bounds = tuple[float | None, float | None]
+
+
+class Tier(IntEnum):
+    KEPT = 0
+    LOWER = 1
+    UNSCORED = 2
+    PREFILTERED = 3
+    DUPLICATES = 4
+    OVERLAP = 5
+    UNUSABLE = 6
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Keep `low <= score <= high`. An end that is None is open.
+
+    A source in `by_source` has bounds of its own, and one in `exempt` is kept whatever its score.
+    """
+
+    scorer: str
+    low: float | None = None
+    high: float | None = None
+    by_source: Mapping[str, Bounds] = field(default_factory=dict)
+    exempt: tuple[str, ...] = ()
+    keep_missing: bool = False
+
+    def tiers(self, scores: NDArray[np.float64], source_ids: np.ndarray, sources: Sequence[str]) -> NDArray[np.int8]:
+        """KEPT, LOWER or UNSCORED for each document. `source_ids` index `sources`."""
+        bounds = np.array([self.by_source.get(name, (self.low, self.high)) for name in sources] or [(0, 0)], float)
+        low, high = bounds[source_ids].T if self.by_source else bounds[0]
+        # An open end is NaN here, and no comparison with NaN holds.
+        tiers = ((scores < low) | (scores > high)).astype(np.int8)
+        if not self.keep_missing:
+            tiers[np.isnan(scores)] = Tier.UNSCORED
+        if self.exempt:
+            tiers[np.array([name in self.exempt for name in sources], bool)[source_ids]] = Tier.KEPT
+        return tiers
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> "Cut":
+        by_source = {source: tuple(bounds) for source, bounds in value["by_source"].items()}
+        return cls(**{**value, "by_source": by_source, "exempt": tuple(value["exempt"])})
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Deduplicate, apply the fixed cuts, then the swept one. The no-filter arm has no `cut`."""
+
+    cut: Cut | None = None
+    dedup: str = "exact"
+    fixed: tuple[Cut, ...] = ()
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> "Rule":
+        cut = value["cut"] and Cut.from_json(value["cut"])
+        return cls(cut, value["dedup"], tuple(map(Cut.from_json, value["fixed"])))

@@ -1,0 +1,58 @@
+"""The interface of a scorer."""
+
+from typing import ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keepline.filtering.corpus import Corpus
+from keepline.filtering.documents import Batch
+from keepline.filtering.formats.base import Shard
+from keepline.filtering.settings import Settings
+
+Scores = NDArray[np.float64]
+
+
+class Scorer(Settings):
+    """A scorer is its settings. It is prepared once, then sent to workers, which load models through a cache."""
+
+    # The side of a threshold that is kept, where the kind of score settles it.
+    keep: ClassVar[str | None] = None
+    # The setting that a bare value stands for, as in `{column: score}`.
+    main_setting: ClassVar[str] = ""
+    # A torch model takes the GPU or every core itself, so one machine runs one copy of it.
+    uses_every_core: ClassVar[bool] = False
+
+    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
+        """A copy that is ready to score, with whatever had to be fitted or trained."""
+        return self
+
+    def identity(self, corpus: Corpus) -> object:
+        """All that determines the scores of a prepared scorer, files by their content."""
+        return self.model_dump()
+
+    def shard_identity(self, corpus: Corpus, shard: Shard) -> object:
+        """What determines one shard's scores besides that and the shard itself."""
+        return None
+
+    def fields(self) -> tuple[str, ...] | None:
+        """The record fields that it reads besides the text; None for whole records."""
+        return ()
+
+    def score(self, batch: Batch) -> Scores:
+        """One score for each record, NaN where there is none. Those of unusable records are ignored."""
+        raise NotImplementedError
+
+
+class TextScorer(Scorer):
+    """A scorer that needs only the text."""
+
+    def score(self, batch: Batch) -> Scores:
+        usable = np.flatnonzero(batch.status == 0)
+        scores = np.full(len(batch), np.nan)
+        if len(usable):
+            scores[usable] = self.score_texts([batch.texts[index] for index in usable])
+        return scores
+
+    def score_texts(self, texts: list[str]) -> list[float]:
+        raise NotImplementedError

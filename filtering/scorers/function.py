@@ -1,0 +1,45 @@
+"""The user's own Python function."""
+
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+
+from keepline.filtering import user_code
+from keepline.filtering.corpus import Corpus
+from keepline.filtering.documents import Batch
+from keepline.filtering.fields import number
+from keepline.filtering.scorers.base import Scorer, Scores
+
+
+class Function(Scorer):
+    """The function takes a document's text, or its whole record, and returns a number or None."""
+
+    main_setting: ClassVar[str] = "function"
+
+    function: user_code.FunctionName
+    takes: Literal["text", "record"] = "text"
+
+    _version: str = ""
+
+    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
+        ready = self.model_copy()
+        ready._version = user_code.version(self.function)
+        return ready
+
+    def identity(self, corpus: Corpus) -> object:
+        return self._version, self.takes
+
+    def fields(self) -> tuple[str, ...] | None:
+        return None if self.takes == "record" else ()
+
+    def score(self, batch: Batch) -> Scores:
+        function = user_code.load_function(self.function, self._version)
+        inputs = batch.records if self.takes == "record" else batch.texts
+        scores = np.full(len(batch), np.nan)
+        for index in np.flatnonzero(batch.status == 0).tolist():
+            try:
+                value = function(inputs[index])
+                scores[index] = number(value.item() if hasattr(value, "item") else value)
+            except Exception as error:
+                batch.reject(index, f"{self.function} gave no number ({type(error).__name__}: {str(error)[:200]})")
+        return scores

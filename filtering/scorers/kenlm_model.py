@@ -1,0 +1,57 @@
+"""Perplexity under a KenLM n-gram model, a line at a time, as in CCNet."""
+
+from functools import lru_cache
+from typing import Any, ClassVar, Self
+
+from keepline.filtering.corpus import Corpus
+from keepline.filtering.errors import InputError
+from keepline.filtering.scorers.base import TextScorer
+from keepline.filtering.scorers.extras import require
+from keepline.filtering.settings import LocalFile
+
+
+@lru_cache(1)
+def _load(model: str, pieces: str | None, fingerprints: tuple[str, ...]) -> tuple[Any, Any]:
+    kenlm = require("kenlm", "kenlm")
+    config = kenlm.Config()
+    config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
+    try:
+        splitter = pieces and require("sentencepiece", "kenlm").SentencePieceProcessor(model_file=pieces)
+        return kenlm.Model(model, config), splitter
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"cannot load the KenLM model {model}: {error}") from None
+
+
+class KenLM(TextScorer):
+    """Words are split at white space, or by the `sentencepiece` model that the n-grams were counted with."""
+
+    keep: ClassVar[str | None] = "below"
+    main_setting: ClassVar[str] = "model"
+
+    model: LocalFile
+    sentencepiece: LocalFile | None = None
+    lowercase: bool = False
+
+    _fingerprints: tuple[str, ...] = ()
+
+    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
+        ready = self.model_copy()
+        ready._fingerprints = tuple(corpus.fingerprint(file) for file in (self.model, self.sentencepiece) if file)
+        return ready
+
+    def identity(self, corpus: Corpus) -> object:
+        return self._fingerprints, self.lowercase
+
+    def score_texts(self, texts: list[str]) -> list[float]:
+        model, splitter = _load(self.model, self.sentencepiece, self._fingerprints)
+        scores = []
+        for text in texts:
+            # KenLM would stop reading at a NUL.
+            lines = (text.lower() if self.lowercase else text).replace("\0", " ").split("\n")
+            if self.sentencepiece:
+                lines = [" ".join(pieces) for pieces in splitter.encode(lines, out_type=str)]
+            sentences = [(line, len(words)) for line in map(str.encode, lines) if (words := line.split())]
+            predicted = sum(words + 1 for _, words in sentences)
+            log10 = sum(model.score(line) for line, _ in sentences)
+            scores.append(10 ** (-log10 / predicted) if predicted else float("nan"))
+        return scores

@@ -1,0 +1,110 @@
+"""Tokens per character (Geiping and Goldstein 2023): text that the tokenizer compresses badly scores high."""
+
+import re
+from collections import defaultdict
+from functools import lru_cache
+from pathlib import Path
+from typing import ClassVar, Self
+
+import numpy as np
+
+from keepline.filtering.corpus import Corpus
+from keepline.filtering.documents import Batch
+from keepline.filtering.encoders import load_encoder
+from keepline.filtering.errors import InputError
+from keepline.filtering.scorers.base import Scorer, Scores
+from keepline.filtering.tokenizer_files import TokenizerChoice, TokenizerSettings
+
+_EXTRA_SPACE = re.compile(r"(?<=\s)\s+")
+
+
+class Losses:
+    """What a tokenizer fails to spell out, which would otherwise make the worst text look best.
+
+    An unknown token counts once for each character that it hides. Characters that the tokenizer
+    deletes, repeated white space among them, are left out of the length.
+    """
+
+    def __init__(self, path: str) -> None:
+        encoder = load_encoder(path)
+        model = encoder.spec["model"]
+        self._reference = encoder.reference
+        self.unknown = self._reference.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        self._folds_space = self._count("a" + " \n" * 100 + "a") <= self._count("a a")
+        byte_level = "ByteLevel" in str(encoder.spec["pre_tokenizer"]) and len(model["vocab"]) >= 256
+        self.lossless = byte_level and encoder.spec["normalizer"] is None and self.unknown is None
+        self._seen: set[str] = set()
+        self._deleted: set[str] = set()
+
+    def _count(self, text: str) -> int:
+        return len(self._reference.encode(text, add_special_tokens=False))
+
+    def deleted(self, text: str) -> int:
+        present = set(text)
+        for char in present - self._seen:
+            self._seen.add(char)
+            if not char.isspace() and self._count(f"a {char * 8} a") <= self._count("a  a"):
+                self._deleted.add(char)
+        spaces = sum(map(len, _EXTRA_SPACE.findall(text))) if self._folds_space else 0
+        return spaces + sum(map(text.count, present & self._deleted))
+
+    def hidden(self, text: str) -> int:
+        """The characters under unknown tokens, less the one that each such token already counts for."""
+        found = self._reference.encode(text, add_special_tokens=False)
+        spans = (span for token, span in zip(found.ids, found.offsets, strict=True) if token == self.unknown)
+        return sum(max(0, end - start - 1) for start, end in spans)
+
+
+_losses = lru_cache(16)(Losses)
+
+
+def _ratios(path: str, texts: list[str], encoded: list[bytes], counted: np.ndarray | None = None) -> Scores:
+    losses = _losses(path)
+    chars = np.fromiter(map(len, texts), np.int64, len(texts))
+    if losses.lossless:
+        tokens = load_encoder(path).encode(texts, encoded)[1] if counted is None else counted
+        return tokens / np.maximum(chars, 1)
+    ids, tokens = load_encoder(path).encode(texts, encoded)
+    owners = np.searchsorted(np.cumsum(tokens), np.flatnonzero(ids == losses.unknown), side="right")
+    tokens = tokens.copy()
+    for index in np.unique(owners):
+        tokens[index] += losses.hidden(texts[index])
+    chars -= np.fromiter(map(losses.deleted, texts), np.int64, len(texts))
+    return np.where((chars > 0) & (tokens > 0), tokens / np.maximum(chars, 1), 1.0)
+
+
+class Ratio(Scorer):
+    """Without `tokenizer`, the study's counting tokenizer scores."""
+
+    keep: ClassVar[str | None] = "below"
+    main_setting: ClassVar[str] = "tokenizer"
+
+    tokenizer: TokenizerChoice | None = None
+    fit_per_source: bool = False
+
+    _file: str = ""
+    _source_files: dict[str, str] = {}
+
+    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
+        ready = self.model_copy()
+        ready._file = corpus.tokenizer(self.tokenizer) if self.tokenizer else counting_tokenizer
+        if self.fit_per_source:
+            settings = self.tokenizer or TokenizerSettings()
+            if settings.name or not corpus.reading.source_field:
+                raise InputError("fit_per_source needs corpus.source_field, and a tokenizer that is fitted, not named")
+            ready._source_files = corpus.tokenizers_by_source(settings)
+        return ready
+
+    def identity(self, corpus: Corpus) -> object:
+        return Path(self._file).name, {source: Path(file).name for source, file in self._source_files.items()}
+
+    def score(self, batch: Batch) -> Scores:
+        if not self._source_files:
+            return _ratios(self._file, batch.texts, batch.encoded, batch.counts.get(self._file))
+        rows_of = defaultdict(list)
+        for row, source in enumerate(batch.sources):
+            rows_of[self._source_files.get(source, self._file)].append(row)
+        scores = np.empty(len(batch))
+        for file, rows in rows_of.items():
+            scores[rows] = _ratios(file, [batch.texts[row] for row in rows], [batch.encoded[row] for row in rows])
+        return scores

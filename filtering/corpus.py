@@ -11,9 +11,9 @@ from typing import TypeVar
 from tokenizers import Tokenizer
 
 from keepline.filtering import tokenizer_files
-from keepline.filtering.sampling import sample_texts
 from keepline.filtering.errors import InputError
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.sampling import sample_texts
 from keepline.filtering.settings import Reading
 from keepline.filtering.shards import Listing, fingerprinted, list_shards
 from keepline.filtering.store import Fingerprints, digest, write_text

@@ -32,7 +32,9 @@ def _exact_keys(higher_is_better: bool, view: View) -> Iterator[Keyed]:
     source_ids, names = columns.sources
     source_hashes = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in names], np.uint64)
     rank = -scores if higher_is_better else scores
-    yield Keyed(columns.get("hash_high")[rows], columns.get("hash_low")[rows], rank, source_hashes[source_ids[rows]], rows)
+    yield Keyed(
+        columns.get("hash_high")[rows], columns.get("hash_low")[rows], rank, source_hashes[source_ids[rows]], rows
+    )
 
 
 def _distinct_words(view: View, exact: bool) -> Iterator[tuple[Batch, np.ndarray, np.ndarray, Words]]:
@@ -110,9 +112,13 @@ def deduplicate(
     records, chars = map(int, sizes.strip("[]").split(","))
 
     def attach(kind: str, paths: list[Path]) -> list[View]:
-        return [replace(view, duplicates={**view.duplicates, kind: path}) for view, path in zip(views, paths, strict=True)]
+        return [
+            replace(view, duplicates={**view.duplicates, kind: path}) for view, path in zip(views, paths, strict=True)
+        ]
 
-    views = attach("exact", find_repeats(partial(_exact_keys, higher_is_better), views, records, folder / "exact", workers))
+    views = attach(
+        "exact", find_repeats(partial(_exact_keys, higher_is_better), views, records, folder / "exact", workers)
+    )
     if "near" in kinds:
         views = attach("near", find_repeats(_band_keys, views, records * BANDS, folder / "near", workers, text_bytes))
     if "substring" in kinds:

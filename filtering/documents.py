@@ -20,7 +20,14 @@ from keepline.filtering.formats.base import Block, Broken, Shard, Wanted
 from keepline.filtering.settings import Reading
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_CORRUPT = (OSError, EOFError, UnicodeDecodeError, isal_zlib.error, lzma.LZMAError, pa.ArrowException)
+_CORRUPT: tuple[type[Exception], ...] = (
+    OSError,
+    EOFError,
+    UnicodeDecodeError,
+    isal_zlib.error,
+    lzma.LZMAError,
+    pa.ArrowException,
+)
 
 
 class Status(IntEnum):
@@ -67,7 +74,9 @@ class Batch:
         if not self.reading.skip_bad_records:
             unit, place = self.block.unit, self.block.places[index]
             where = self.shard.names[place - 1] if unit == "file" else f"{self.shard.name}, {unit} {place}"
-            raise InputError(f"{where}: {reason}. Mend it, or set skip_bad_records: true to count and skip such records")
+            raise InputError(
+                f"{where}: {reason}. Mend it, or set skip_bad_records: true to count and skip such records"
+            )
         self.set_aside(index, Status.BROKEN)
 
 
@@ -108,7 +117,9 @@ def read_documents(shard: Shard, reading: Reading, fields: Iterable[str] | None 
             yield batch
             start, place = start + len(batch), f"after {block.unit} {block.places[-1]}"
     except _CORRUPT as error:
-        raise InputError(f"{shard.name} is truncated or corrupt {place} ({error}). Fetch it again or remove it") from None
+        raise InputError(
+            f"{shard.name} is truncated or corrupt {place} ({error}). Fetch it again or remove it"
+        ) from None
     if example and not has_text:
         present = ", ".join(name for name, _ in leaves(example))[:300]
         raise InputError(f"{shard.name} has no field {reading.text_field!r}; set text_field to one of: {present}")

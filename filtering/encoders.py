@@ -99,8 +99,8 @@ class Encoder:
         return encode if self._agrees(encode, [*PROBES, *added]) else None
 
     def _agrees(self, encode: Encode, texts: Sequence[str]) -> bool:
-        got = encode(texts, [text.encode() for text in texts])
-        return all(map(np.array_equal, got, self.encode_slowly(texts)))
+        (ids, counts), right = encode(texts, [text.encode() for text in texts]), self.encode_slowly(texts)
+        return np.array_equal(ids, right[0]) and np.array_equal(counts, right[1])
 
     def encode_slowly(self, texts: Sequence[str]) -> Encoded:
         ids: list[NDArray[np.uint32]] = [np.empty(0, np.uint32)]

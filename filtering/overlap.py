@@ -111,7 +111,9 @@ def find_overlap(corpus: Corpus, keys: Sequence[str]) -> list[dict[str, Path]]:
     return tables
 
 
-def seen_items(items: Sequence[str], key: str, tables: Sequence[Mapping[str, Path]], removed: Sequence[str]) -> set[int]:
+def seen_items(
+    items: Sequence[str], key: str, tables: Sequence[Mapping[str, Path]], removed: Sequence[str]
+) -> set[int]:
     """The items that overlap a document which was trained on, given the sets whose overlap was `removed`."""
     matched = np.empty(0, np.uint64)
     for paths in tables:

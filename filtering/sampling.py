@@ -58,7 +58,7 @@ def _shard_sample(reading: Reading, chars: int, seed: int, by_source: bool, shar
 
 
 def shards_to_sample(shards: Sequence[Shard]) -> list[int]:
-    chosen, size = [], 0
+    chosen, size = list[int](), 0
     for index in sorted(range(len(shards)), key=lambda index: digest(shards[index].name)):
         if size >= READS_BYTES and len(chosen) >= READS_SHARDS:
             break

@@ -21,7 +21,8 @@ TEXT_FILES_PER_SHARD = 1000
 STUDY_MARK = "study.json"
 RAW_HTML = (".warc", ".arc", ".html", ".htm")
 _NOT_DATA = re.compile(
-    r"(^|/)[._]|(^|/)(readme|license|licence|notice)(\.\w+)?$|(^|/)(state|dataset_infos?|dataset_dict)\.json$", re.I
+    r"(^|/)[._]|(^|/)(readme|license|licence|notice)(\.\w+)?$|(^|/)(state|study|dataset_infos?|dataset_dict)\.json$",
+    re.I,
 )
 
 
@@ -84,7 +85,8 @@ def _data_files(files: list[File], location: str, text_field: str) -> list[File]
     """Leave out what a folder holds besides its documents."""
     root = re.split(r"[^/]*[*?\[]", location)[0] if not os.path.isdir(location) else location
     urls = {file.url for file in files}
-    skipped = [url.removesuffix(STUDY_MARK) for url in urls if url.endswith(f"/{STUDY_MARK}")]
+    below = {str(folder) for parent in set(map(os.path.dirname, urls)) for folder in Path(parent, "_").parents}
+    skipped = [f"{folder}/" for folder in below if len(folder) > len(root) and Path(folder, STUDY_MARK).exists()]
     # Dolma's side files, and the held-out splits of a saved DatasetDict.
     skipped += {url.partition("/documents/")[0] + "/attributes/" for url in urls if "/documents/" in url}
     for url in urls:
@@ -94,7 +96,9 @@ def _data_files(files: list[File], location: str, text_field: str) -> list[File]
     data = [
         file
         for file in files
-        if file.kind in FORMATS and not _NOT_DATA.search(file.url.removeprefix(root)) and not file.url.startswith(prefixes)
+        if file.kind in FORMATS
+        and not _NOT_DATA.search(file.url.removeprefix(root))
+        and not file.url.startswith(prefixes)
     ]
     if not data:
         return []

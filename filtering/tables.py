@@ -53,7 +53,9 @@ def content_hashes(encoded: list[bytes]) -> tuple[Hashes, Hashes]:
 
 def below_share(hashes: Hashes, share: float, salt: int) -> np.ndarray:
     """A seeded choice of `share` of all documents, by content: copies of a text are chosen together."""
-    return np.asarray(scramble(hashes ^ np.uint64(salt * 0x9E3779B9 + 1)) <= np.uint64(min(2**64 - 1, int(share * 2**64))))
+    return np.asarray(
+        scramble(hashes ^ np.uint64(salt * 0x9E3779B9 + 1)) <= np.uint64(min(2**64 - 1, int(share * 2**64)))
+    )
 
 
 def _score_batch(job: _Pass, batch: Batch, names: list[str]) -> dict[str, pa.Table]:
@@ -122,7 +124,7 @@ def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Sc
         }
         for shard in corpus.shards
     ]
-    tasks, claimed = [], set()
+    tasks, claimed = [], set[Path]()
     for shard, paths in zip(corpus.shards, tables, strict=True):
         missing = {path: name for name, path in paths.items() if path not in claimed and not path.exists()}
         claimed.update(missing)

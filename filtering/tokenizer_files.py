@@ -58,7 +58,9 @@ def fit(settings: TokenizerSettings, texts: Sequence[str]) -> Tokenizer:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
-        trainer = trainers.BpeTrainer(vocab_size=settings.vocab_size - 1, initial_alphabet=alphabet, show_progress=False)
+        trainer = trainers.BpeTrainer(
+            vocab_size=settings.vocab_size - 1, initial_alphabet=alphabet, show_progress=False
+        )
     tokenizer.train_from_iterator((_LONG_RUN.sub(lambda run: run[0][:200], text) for text in texts), trainer)
     tokenizer.add_special_tokens([END_OF_TEXT])
     return tokenizer
@@ -72,7 +74,9 @@ def load(name: str, lowercase: bool) -> Tokenizer:
         else:
             tokenizer = Tokenizer.from_pretrained(name)
     except Exception as error:  # `tokenizers` raises plain Exception
-        raise InputError(f"cannot load the tokenizer {name}: {error}. Give `fit`, a tokenizer.json or a Hub name") from None
+        raise InputError(
+            f"cannot load the tokenizer {name}: {error}. Give `fit`, a tokenizer.json or a Hub name"
+        ) from None
     if lowercase:
         own = [tokenizer.normalizer] if tokenizer.normalizer else []
         tokenizer.normalizer = normalizers.Sequence(_folding() + own)

@@ -1,6 +1,7 @@
 """Where per-shard work runs. Every step is a function mapped over shards or hash partitions."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
@@ -30,6 +31,8 @@ class LocalWorkers:
         if len(items) > 1 and text_bytes >= PROCESSES_FROM_BYTES:
             import joblib
 
+            # joblib replaces a worker whose memory has grown, as a tokenizer's cache makes it, and nothing is lost.
+            warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
             yield from joblib.Parallel(cores(), return_as="generator", max_nbytes=None)(
                 joblib.delayed(task)(item) for item in items
             )

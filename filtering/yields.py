@@ -4,14 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from keepline.filtering.documents import Status
 from keepline.filtering.errors import InputError
 from keepline.filtering.rules import Cut, Rule, Tier
+from keepline.filtering.store import atomic
 from keepline.filtering.views import Columns, View
 from keepline.filtering.workers import Workers
 
@@ -130,16 +133,22 @@ def _summed(table: pa.Table) -> pa.Table:
 
 
 def distributions(
-    views: Sequence[View], base: Rule, cut: Cut, higher_is_better: bool, by_source: bool, workers: Workers
+    views: Sequence[View], base: Rule, cut: Cut, higher_is_better: bool, by_source: bool, workers: Workers, cache: Path
 ) -> dict[str, Distribution]:
-    """The scores of `cut`'s scorer over what `base` keeps: by source, or all under the key ""."""
+    """The scores of `cut`'s scorer over what `base` keeps: by source, or all under the key "".
+
+    The histogram is kept in the file `cache`.
+    """
     sign = -1 if higher_is_better else 1
-    parts: list[pa.Table] = []
-    for part in workers.map(partial(_shard_histogram, base, cut, sign, by_source), views):
-        parts.append(part)
-        if sum(map(len, parts[1:])) > len(parts[0]) + 1_000_000:
-            parts = [_summed(pa.concat_tables(parts))]
-    table = _summed(pa.concat_tables(parts)).sort_by("score")
+    if not cache.exists():
+        parts: list[pa.Table] = []
+        for part in workers.map(partial(_shard_histogram, base, cut, sign, by_source), views):
+            parts.append(part)
+            if sum(map(len, parts[1:])) > len(parts[0]) + 1_000_000:
+                parts = [_summed(pa.concat_tables(parts))]
+        with atomic(cache) as partial_path:
+            pq.write_table(_summed(pa.concat_tables(parts)).sort_by("score"), partial_path)
+    table = pq.ParquetFile(cache).read()
     sources = table["source"].combine_chunks().dictionary_encode()
     if len(sources.dictionary) > MAX_SOURCES:
         raise InputError(f"per_source takes up to {MAX_SOURCES:,} sources; choose a coarser corpus.source_field")

@@ -51,6 +51,7 @@ def _choose_forward(hardware: Hardware, flops: float) -> Forward:
     """Compiled code is cached by shape on `_forward`, so a worker's later trials reuse it."""
     if hardware.can_compile and flops >= COMPILE_FROM_FLOPS:
         torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.suppress_errors = True  # a compiler without Python's headers means eager, not failure
         return torch.compile(_forward, dynamic=False)
     return _forward
 

@@ -1,6 +1,7 @@
 """The fixed grid of model sizes. Parameter counts include both embedding matrices."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -51,6 +52,6 @@ GRID = (
 )
 
 
-def nearest_shape(params: float) -> Shape:
-    """The grid size closest to `params` on a log scale."""
-    return min(GRID, key=lambda shape: abs(math.log(shape.params / params)))
+def nearest_shape(params: float, shapes: Sequence[Shape] = GRID) -> Shape:
+    """The size closest to `params` on a log scale."""
+    return min(shapes, key=lambda shape: abs(math.log(shape.params / params)))

@@ -65,7 +65,9 @@ class Classifier(TextScorer):
         if not file.exists():
             good, pool = passages(reference.sample(TRAINING_CHARS)), passages(corpus.sample(TRAINING_CHARS, seed=1))
             if len(good) < 10:
-                raise InputError(f"{', '.join(self.reference.path)} is too little to train on; give 20 kB of text or more")
+                raise InputError(
+                    f"{', '.join(self.reference.path)} is too little to train on; give 20 kB of text or more"
+                )
             model = fit(good, pool)
             with atomic(file) as partial, partial.open("wb") as stream:
                 np.save(stream, np.append(model.coef_[0], model.intercept_))

@@ -29,7 +29,9 @@ class Losses:
         encoder = load_encoder(path)
         model = encoder.spec["model"]
         self._reference = encoder.reference
-        self.unknown = self._reference.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        self.unknown = (
+            self._reference.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        )
         self._folds_space = self._count("a" + " \n" * 100 + "a") <= self._count("a a")
         byte_level = "ByteLevel" in str(encoder.spec["pre_tokenizer"]) and len(model["vocab"]) >= 256
         self.lossless = byte_level and encoder.spec["normalizer"] is None and self.unknown is None

@@ -1,0 +1,10 @@
+"""keepline: choose a pretraining filter's threshold for your compute budget, by measurement.
+
+`plan`, `run`, `backtest`, `export`, `budget_map`, `fit`, `init`, `demo` and `ui` mirror the commands.
+"""
+
+from keepline.api import backtest, budget_map, demo, export, fit, init, plan, run, ui
+from keepline.filtering.errors import InputError
+from keepline.sweep.errors import TrialsFailed
+
+__all__ = ["InputError", "TrialsFailed", "backtest", "budget_map", "demo", "export", "fit", "init", "plan", "run", "ui"]

@@ -1,0 +1,112 @@
+"""The Python API. A config is a YAML file's path or a mapping; overrides are `dotted.key=value` strings.
+
+Imports wait until a function is called, which keeps `import keepline` and `keepline --help` quick.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from keepline.filtering.errors import InputError
+
+if TYPE_CHECKING:
+    from keepline.sweep.backtest import Backtest
+    from keepline.sweep.budget_map import BudgetMap
+    from keepline.sweep.config_file import Source
+    from keepline.sweep.export import Export
+    from keepline.sweep.external import Fit
+    from keepline.sweep.plan import Plan
+    from keepline.sweep.run import Outcome
+    from keepline.sweep.starter import Starter
+
+PathLike = str | os.PathLike[str]
+
+
+def plan(config: Source, *overrides: str) -> Plan:
+    """Score the corpus, once, and work out each threshold's yield, epochs and effective data. Trains nothing."""
+    from keepline.sweep.run import open_session, plan_study
+
+    with open_session(config, overrides) as session:
+        return plan_study(session)
+
+
+def run(config: Source, *overrides: str) -> Outcome:
+    """Plan, train the ablations, decide and report. Called again, it resumes."""
+    from keepline.sweep.run import open_session, run_study
+
+    with open_session(config, overrides) as session:
+        return run_study(session)
+
+
+def backtest(config: Source, *overrides: str) -> Backtest:
+    """Run the study, then train every candidate at the full budget to see how good the pick was."""
+    from keepline.sweep.backtest import backtest_study
+    from keepline.sweep.run import open_session
+
+    with open_session(config, overrides) as session:
+        return backtest_study(session)
+
+
+def export(config: Source, *overrides: str) -> Export:
+    """Write the corpus in tiers, at the study's decision or at `export.threshold`."""
+    from keepline.sweep.export import export_study
+    from keepline.sweep.run import open_session
+
+    with open_session(config, overrides) as session:
+        return export_study(session)
+
+
+def budget_map(config: Source, *overrides: str) -> BudgetMap:
+    """A finished study's budget map; `.at(tokens).pick` is the best arm at any budget. Trains and writes nothing."""
+    from keepline.sweep.run import open_session, stored_map
+
+    with open_session(config, overrides) as session:
+        return stored_map(session)
+
+
+def fit(runs: PathLike, *overrides: str) -> Fit:
+    """Put a CSV of runs made elsewhere through the same fit and decision."""
+    from keepline.sweep.config_file import overridden, validated
+    from keepline.sweep.external import FitSettings, fit_runs
+
+    return fit_runs(os.fspath(runs), validated(FitSettings, overridden({}, overrides), os.getcwd(), "fit"))
+
+
+def init(path: PathLike, output: PathLike = "keepline.yaml", target: PathLike | None = None) -> Starter:
+    """Look at a corpus and write a commented config. `target` is held-out text, or the name of a public set."""
+    from keepline.sweep.starter import write_starter
+
+    return write_starter(os.fspath(path), Path(output), os.fspath(target) if target else None)
+
+
+def demo(folder: PathLike = "keepline-demo", *overrides: str) -> Outcome:
+    """Run the main job on a small made corpus, in `folder`."""
+    from keepline.sweep.demo import write_demo
+
+    return run(write_demo(Path(folder)), *overrides)
+
+
+def ui(config: Source, *overrides: str, port: int = 5000) -> None:
+    """Serve the study's MLflow store on loopback until interrupted."""
+    from keepline.sweep.config_file import load_config
+    from keepline.sweep.progress import log
+    from keepline.sweep.tracking import ui_command
+
+    command, environment = ui_command(load_config(config, overrides), port)
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"cannot listen on port {port} ({error}); choose another with --port") from None
+    log.info("MLflow is starting at http://127.0.0.1:%d. Ctrl-C stops it.", port)
+    with subprocess.Popen(command, env=os.environ | environment, start_new_session=True) as server:
+        try:
+            if server.wait():
+                raise InputError(f"MLflow's server stopped with status {server.returncode}")
+        finally:
+            if server.poll() is None:
+                os.killpg(server.pid, signal.SIGTERM)  # the server has workers of its own

@@ -1,0 +1,92 @@
+"""The command line. It exits 1 when trials or the machine fail, 2 for a mistake in the input, 130 if interrupted."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+from keepline.filtering.errors import InputError, printable, redact
+from keepline.sweep.errors import TrialsFailed
+
+WITH_CONFIG = {
+    "plan": "score the corpus and show each threshold's yield, epochs and cost; trains nothing",
+    "run": "plan, train the ablations, decide and report; run again, it resumes",
+    "map": "show a finished study's best threshold at other budgets; trains nothing",
+    "backtest": "train every candidate at the full budget and report how good the pick was",
+    "export": "write the corpus in tiers at the chosen threshold",
+    "ui": "open MLflow on this study",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    about = "Choose a pretraining filter's threshold for your compute budget, by measurement."
+    parser = argparse.ArgumentParser(prog="keepline", description=about)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(
+        name: str, summary: str, overrides: str | None = "settings that replace the config's"
+    ) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in WITH_CONFIG:
+            command.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a ready config")
+        if name == "fit":
+            command.add_argument(
+                "runs", metavar="RUNS.csv", help="threshold or yield, params, tokens, unique_tokens, a metric"
+            )
+        if overrides:
+            command.add_argument("overrides", nargs="*", default=[], metavar="dotted.key=value", help=overrides)
+        return command
+
+    demo = add("demo", "run the main job on a small built-in corpus")
+    demo.add_argument("--folder", default="keepline-demo", help="where to work (default: %(default)s)")
+    init = add("init", "look at a corpus and write a commented config to start from", None)
+    init.add_argument("path", metavar="PATH", help="a file, folder, glob, URL or hf:owner/name")
+    init.add_argument("-o", "--output", default="keepline.yaml", help="the config to write (default: %(default)s)")
+    init.add_argument("--eval", help="held-out target text, or the name of a public set such as wikitext2")
+    for name, summary in WITH_CONFIG.items():
+        command = add(name, summary)
+    command.add_argument("--port", type=int, default=5000, help="default: %(default)s")
+    add("fit", "decide from a CSV of runs made elsewhere", "metric, higher_is_better, pool_tokens, budget.*")
+    return parser
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(redact(record.getMessage()))
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"keepline: {printable(redact(message))}", file=sys.stderr)
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse stops collecting overrides at an option such as --port.
+    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+
+    handler, log = logging.StreamHandler(sys.stderr), logging.getLogger("keepline")
+    handler.setFormatter(_Plain())
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from keepline import commands
+
+        return int(getattr(commands, arguments.command)(arguments) or 0)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except TrialsFailed as error:
+        return _fail(str(error), 1)
+    except OSError as error:
+        return _fail(f"{error}. Finished work is kept; mend this and run the same command to continue", 1)
+    except KeyboardInterrupt:
+        return (
+            0
+            if arguments.command == "ui"
+            else _fail("stopped. Finished work is kept; run the same command to continue", 130)
+        )

@@ -1,0 +1,78 @@
+"""The real run's size. Compute is C = 6ND, with N counting embeddings, for the target and its proxies alike."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import model_validator
+
+from keepline.filtering.settings import Settings
+from keepline.sweep.quantities import Quantity, Share, flops, short
+
+TOKENS_PER_PARAMETER = 20  # cited: Hoffmann et al. 2022
+SMALLEST = 1000
+
+
+def training_flops(params: float, tokens: float) -> float:
+    return 6.0 * params * tokens
+
+
+@dataclass(frozen=True)
+class Budget:
+    params: int
+    tokens: int
+    flops: float
+
+    @property
+    def tokens_per_parameter(self) -> float:
+        return self.tokens / self.params
+
+
+class BudgetSettings(Settings):
+    """`gpu_hours`, with a device's peak FLOPs a second and its utilisation, stands in for `flops`."""
+
+    params: Quantity | None = None
+    tokens: Quantity | None = None
+    flops: Quantity | None = None
+    gpu_hours: Quantity | None = None
+    device_flops: Quantity | None = None
+    utilisation: Share = 0.4
+
+    @property
+    def compute_only(self) -> bool:
+        return not self.params and not self.tokens
+
+    def _compute(self) -> float | None:
+        if not self.gpu_hours:
+            return self.flops
+        if self.flops:
+            raise ValueError("give flops or gpu_hours, not both")
+        if not self.device_flops:
+            raise ValueError("gpu_hours needs device_flops, one device's peak FLOPs a second, such as 989e12")
+        return self.gpu_hours * 3600 * self.device_flops * self.utilisation
+
+    def resolve(self) -> Budget:
+        compute, params, tokens = self._compute(), self.params, self.tokens
+        if params and tokens:
+            implied = training_flops(params, tokens)
+            if compute and abs(math.log(implied / compute)) > 0.05:
+                raise ValueError(
+                    f"{short(params)} parameters on {short(tokens)} tokens take {flops(implied)} FLOPs, "
+                    f"not {flops(compute)}; give two of the three"
+                )
+            compute = implied
+        if not compute:
+            raise ValueError("give two of params, tokens and flops, or flops alone")
+        params = params or (compute / 6 / tokens if tokens else math.sqrt(compute / 6 / TOKENS_PER_PARAMETER))
+        tokens = tokens or compute / 6 / params
+        if min(params, tokens) < SMALLEST:
+            raise ValueError(
+                f"this means {short(params)} parameters on {short(tokens)} tokens, which is no training run; "
+                "check the suffixes, as in 1.4B and 28B"
+            )
+        return Budget(round(params), round(tokens), compute)
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        self.resolve()
+        return self

@@ -1,0 +1,103 @@
+"""The best threshold at other budgets, from a law fitted to one study's trials. Asking trains nothing."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from keepline.sweep.arms import Arm
+from keepline.sweep.evidence import keeps_most
+from keepline.sweep.law import Law, Runs, fit_law
+from keepline.sweep.suite import Suite
+from keepline.sweep.trials import DECIDING_ROLES, Result
+
+FITTED_ROLES = (*DECIDING_ROLES, "map", "probe")
+# Budgets as multiples of the unfiltered pool, twelve to each factor of ten.
+BUDGETS_PER_POOL = np.logspace(-2, 1.75, 46)
+
+
+@dataclass(frozen=True)
+class Point:
+    """`measured` is false where a leading arm would repeat its data more or less often than any trial did."""
+
+    tokens: float
+    pick: str
+    measured: bool
+    losses: dict[str, float]
+
+
+@dataclass(frozen=True)
+class BudgetMap:
+    """Predicts for a model of `params` on `tokens`, which stands in for any run of as many tokens per parameter."""
+
+    law: Law
+    arms: Sequence[Arm]
+    params: float
+    tokens: float
+    epochs_seen: tuple[float, float]
+    tolerance: float
+
+    def at(self, budget_tokens: float) -> Point:
+        epochs = {arm.id: max(1.0, budget_tokens / arm.unique_tokens) for arm in self.arms}
+        losses = {
+            name: float(self.law.loss(self.params, self.tokens, self.tokens / count, self.law.quality[name]))
+            for name, count in epochs.items()
+        }
+        # As in the decision, a difference within the noise goes to the arm that keeps more.
+        close = [arm for arm in self.arms if losses[arm.id] <= min(losses.values()) * (1 + self.tolerance)]
+        fewest, most = self.epochs_seen
+        measured = all(fewest / 1.05 <= epochs[arm.id] <= most * 1.05 for arm in close)
+        return Point(budget_tokens, keeps_most(close).id, measured, losses)
+
+    def points(self) -> list[Point]:
+        pool = keeps_most(self.arms).unique_tokens
+        return [self.at(pool * float(multiple)) for multiple in BUDGETS_PER_POOL]
+
+    def ranges(self) -> list[Point]:
+        """The first budget of each stretch over which the pick, and whether it is measured, stay the same."""
+        return [next(group) for _, group in groupby(self.points(), key=lambda point: (point.pick, point.measured))]
+
+    def to_json(self) -> dict[str, Any]:
+        ranges = [
+            {"from_tokens": point.tokens, "pick": point.pick, "measured": point.measured} for point in self.ranges()
+        ]
+        return asdict(self) | {"arms": [arm.to_json() for arm in self.arms], "ranges": ranges}
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> "BudgetMap":
+        arms = [Arm.from_json(arm) for arm in value["arms"]]
+        return cls(
+            Law(**value["law"]), arms, value["params"], value["tokens"], tuple(value["epochs_seen"]), value["tolerance"]
+        )
+
+
+def fit_results(results: Sequence[Result], losses: Sequence[float], paired: bool = True) -> Law:
+    columns = [(result.trial.rung.params, result.tokens_trained, result.unique_tokens) for result in results]
+    params, tokens, unique = np.array(columns, float).T
+    # The law multiplies, so scores that are not all positive are first moved to lie around one.
+    loss = np.array(losses) if min(losses) > 0 else 1 + (np.array(losses) - min(losses)) / (abs(min(losses)) or 1.0)
+    seeds = [result.trial.seed for result in results] if paired else None
+    # Seeds differ more, the more often they repeat a small draw of text.
+    noise = np.sqrt(tokens / unique)
+    return fit_law(Runs([result.trial.arm.id for result in results], params, tokens, unique, loss, seeds, noise))
+
+
+def map_of(law: Law, results: Sequence[Result], params: float, tokens: float) -> BudgetMap:
+    arms = {result.trial.arm.id: result.trial.arm for result in results}
+    epochs = [result.epochs for result in results]
+    ordered = sorted(arms.values(), key=lambda arm: -arm.unique_tokens)
+    # About one standard error of the difference between two arms.
+    tolerance = law.error * math.sqrt(2 * len(arms) / len(results))
+    return BudgetMap(law, ordered, params, tokens, (min(epochs), max(epochs)), tolerance)
+
+
+def fit_map(results: Sequence[Result], suite: Suite) -> BudgetMap | None:
+    """None if no trials were run for a map: at one budget, quality and repetition cannot be told apart."""
+    rung = next((result.trial.rung for result in results if result.trial.role == "map"), None)
+    used = [one for one in results if one.trial.rung == rung and one.trial.role in FITTED_ROLES and not one.diverged]
+    if not rung or not used or not suite.deciding(used):
+        return None
+    return map_of(fit_results(used, list(map(suite.score(used), used))), used, rung.params, rung.tokens)

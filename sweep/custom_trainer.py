@@ -1,0 +1,119 @@
+"""The user's own trainer: a function or a command that gets a token file and returns metrics."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from keepline.filtering import user_code
+from keepline.filtering.errors import InputError
+from keepline.filtering.store import digest, write_json
+from keepline.sweep.config import Config
+from keepline.sweep.exams import task_of
+from keepline.sweep.jobs import CustomTrainer, Job
+from keepline.trainers.stream import Feed
+from keepline.trainers.tasks import TextTask
+
+WRITE_TOKENS = 1 << 22
+SCRIPT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
+
+
+def describe(config: Config) -> CustomTrainer | None:
+    """A command's version covers its words, and the content of the scripts and configs that they name."""
+    trainer = config.trainer
+    if trainer.function:
+        return CustomTrainer(trainer.function, None, user_code.version(trainer.function), config.base)
+    if not trainer.command:
+        return None
+    files = [Path(config.base, word) for word in trainer.command if word.endswith(SCRIPT_SUFFIXES)]
+    version = digest(trainer.command, [file.read_bytes().hex() for file in files if file.is_file()])
+    return CustomTrainer(None, trainer.command, version, config.base)
+
+
+def _write_inputs(job: Job, feed: Feed, folder: Path) -> dict[str, Any]:
+    with (folder / "tokens.bin").open("wb") as file:
+        for offset in range(0, feed.tokens, WRITE_TOKENS):
+            file.write(feed.read(offset, min(WRITE_TOKENS, feed.tokens - offset)).tobytes())
+    evaluations: dict[str, dict[str, Any]] = {}
+    for index, (name, exam) in enumerate(job.exams.items()):
+        evaluations[name] = {"metric": exam.metric, "items_file": str(exam.file), "items": exam.count}
+        if exam.count and isinstance(task := task_of(exam, job.tokenizer, job.shape.end_token), TextTask):
+            task.tokens.tofile(folder / f"eval-{index}.bin")
+            evaluations[name] |= {"token_file": str(folder / f"eval-{index}.bin"), "bytes": task.text_bytes}
+    shape, recipe = job.shape, job.recipe
+    return {
+        "token_file": str(folder / "tokens.bin"),
+        "tokens": feed.tokens,
+        "seed": job.seed,
+        "params": shape.params,
+        "width": shape.width,
+        "layers": shape.layers,
+        "vocab_size": shape.vocab,
+        "end_token": shape.end_token,
+        "tokenizer": job.tokenizer,
+        "sequence_length": recipe.context(shape),
+        "batch_tokens": recipe.batch(shape, feed.tokens),
+        "learning_rate": recipe.learning_rate,
+        "weight_decay": recipe.weight_decay,
+        "folder": str(folder),
+        "evaluations": evaluations,
+    }
+
+
+def _run_command(trainer: CustomTrainer, trial: dict[str, Any], log: Path) -> Any:
+    """No shell is involved. The metrics are the last line of output that is a JSON object."""
+    values = trial | {"trial": str(Path(trial["folder"], "trial.json"))}
+    write_json(Path(values["trial"]), trial)
+    words = [
+        re.sub(r"\{(\w+)\}", lambda name: str(values.get(name[1], name[0])), word) for word in trainer.command or ()
+    ]
+    with log.open("wb") as errors:
+        done = subprocess.run(
+            words, cwd=trainer.folder or None, stdout=subprocess.PIPE, stderr=errors, stdin=subprocess.DEVNULL
+        )
+    if done.returncode:
+        raise InputError(f"trainer.command exited with status {done.returncode}; its messages are in {log}")
+    for line in reversed(done.stdout.splitlines()):
+        try:
+            if isinstance(metrics := json.loads(line), dict):
+                return metrics
+        except ValueError:
+            continue
+    raise InputError('trainer.command printed no metrics; end with a line like {"news": 1.23}')
+
+
+def run(job: Job, feed: Feed) -> dict[str, Any]:
+    """The trial's record. A metric that is not finite means that the trial diverged."""
+    assert job.custom
+    folder = job.folder / "work"
+    folder.mkdir(exist_ok=True)
+    trial, started = _write_inputs(job, feed, folder), time.monotonic()
+    if job.custom.function:
+        metrics = user_code.load_function(job.custom.function, job.custom.version)(trial)
+    else:
+        metrics = _run_command(job.custom, trial, job.folder / "stderr.log")
+    try:
+        values = {name: float(metrics[name]) for name in job.exams}
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"the trainer must return a number for each of {list(job.exams)}, not {metrics!r:.200}"
+        ) from None
+    for file in (Path(trial["token_file"]), *folder.glob("eval-*.bin")):
+        file.unlink(missing_ok=True)
+    if not job.keep_model:
+        shutil.rmtree(folder)
+    diverged = not all(map(math.isfinite, values.values()))
+    results = {} if diverged else {exam.key: {exam.metric: values[name]} for name, exam in job.exams.items()}
+    return {
+        **job.determinants,
+        "tokens_trained": int(metrics.get("tokens_trained", feed.tokens)),
+        "diverged": diverged,
+        "seconds": time.monotonic() - started,
+        "hardware": "own trainer",
+        "curve": [],
+        "results": (job.record() or {}).get("results", {}) | results,
+    }

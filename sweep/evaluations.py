@@ -1,0 +1,198 @@
+"""Evaluation sets: read from the user's files or the Hub into items of plain text."""
+
+import os
+import random
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from keepline.filtering.documents import read_documents
+from keepline.filtering.errors import InputError
+from keepline.filtering.fields import ABSENT, lookup
+from keepline.filtering.formats import FORMATS
+from keepline.filtering.formats.base import Broken, Shard, Wanted
+from keepline.filtering.settings import Reading
+from keepline.filtering.shards import list_shards
+from keepline.filtering.store import digest
+from keepline.sweep import glue
+from keepline.sweep.config import EvalSettings
+
+PASSAGE_CHARS = 1000
+MAX_CHARS = 500_000_000
+METRICS = {
+    "text": ("bits_per_byte",),
+    "completion": ("bits_per_byte", "accuracy"),
+    "choice": ("bits_per_byte", "accuracy"),
+    "pairs": ("accuracy", "bits_per_byte"),
+    "finetune": ("accuracy", "matthews"),
+}
+_PASSAGE = re.compile(
+    rf".{{1,{PASSAGE_CHARS}}}\Z|.{{{PASSAGE_CHARS // 2},{PASSAGE_CHARS}}}(?=\s)|.{{{PASSAGE_CHARS}}}", re.S
+)
+
+# A text item is {"text"}, a question {"context", "answers", "right"}, and an example {"sentences", "label"}.
+Item = dict[str, Any]
+
+
+def item_text(item: Item) -> str:
+    if "answers" in item:
+        return str(item["context"] + item["answers"][item["right"]])
+    return str(item["text"]) if "text" in item else "\n".join(item["sentences"])
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`items` are in one seeded order, so that the first n of them are a fair sample. `documents` is their text."""
+
+    name: str
+    kind: str
+    metric: str
+    higher_is_better: bool
+    items: tuple[Item, ...] = ()
+    train: tuple[Item, ...] = ()
+    documents: tuple[str, ...] = ()
+    limit: int | None = None
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.kind, self.items, self.train) if self.items else digest(self.name)
+
+    def count(self, tokens: int) -> int:
+        """How many items a model trained on `tokens` is asked. By default that costs a few percent of training."""
+        wanted = self.limit or max(1000 if self.kind in ("pairs", "finetune") else 200, min(8000, tokens // 8000))
+        return min(wanted, max(len(self.items), len(self.train)))
+
+    def chance(self, count: int) -> float | None:
+        """What guessing scores on the first `count` items, where the metric has such a level."""
+        items = self.items[:count]
+        if self.metric != "accuracy":
+            return 0.0 if self.metric == "matthews" else None
+        if self.kind == "finetune":
+            labels = [item["label"] for item in items]
+            return max(map(labels.count, set(labels))) / len(items)
+        return 0.0 if self.kind == "completion" else sum(1 / len(item["answers"]) for item in items) / len(items)
+
+
+def _question(context: str, answers: list[str], right: Any) -> Item:
+    """As in lm-evaluation-harness, the space between a context and its answer belongs to the answer."""
+    stem = context.rstrip()
+    gap = context[len(stem) :] or " "
+    if not 0 <= int(right) < len(answers) or not all(answer.strip() for answer in answers):
+        raise ValueError("the right answer is not among the choices, or a choice is empty")
+    return {"context": stem, "answers": [gap * bool(stem) + answer.lstrip() for answer in answers], "right": int(right)}
+
+
+def _arc(question: str, choices: dict[str, list[str]], key: str) -> Item:
+    return _question(f"Question: {question}\nAnswer:", choices["text"], choices["label"].index(key))
+
+
+# The fields that mark each published layout, its kind, and how its values become an item.
+LAYOUTS: tuple[tuple[tuple[str, ...], str, Callable[..., Item]], ...] = (
+    (("context", "continuation"), "completion", lambda context, answer: _question(context, [answer], 0)),
+    (("query", "choices", "gold"), "choice", _question),
+    (("question", "choices", "answerKey"), "choice", _arc),
+    (
+        ("goal", "sol1", "sol2", "label"),
+        "choice",
+        lambda goal, a, b, right: _question(f"Question: {goal}\nAnswer:", [a, b], right),
+    ),
+    (("sentence_good", "sentence_bad"), "pairs", lambda good, bad: _question("", [good, bad], 0)),
+    (("sentence", "label"), "finetune", lambda one, label: glue.example([one], label)),
+    (("sentence1", "sentence2", "label"), "finetune", lambda one, two, label: glue.example([one, two], label)),
+    # LAMBADA on the Hub is whole passages, whose last word is the answer.
+    (("text",), "completion", lambda text: _question(text.rpartition(" ")[0], [text.rpartition(" ")[2]], 0)),
+)
+
+
+def _records(shards: tuple[Shard, ...], column: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for shard in shards:
+        for block in FORMATS[shard.kind](shard, Wanted(column)):
+            for record, place in zip(block.records, block.places, strict=True):
+                if isinstance(record, Broken):
+                    raise InputError(f"{shard.name}, {block.unit} {place}: {record.reason}")
+                yield f"{shard.name}, {block.unit} {place}", record
+
+
+def _shards(paths: tuple[str, ...], column: str) -> tuple[Shard, ...]:
+    return list_shards(Reading(path=paths, text_field=column)).shards
+
+
+def _structured(paths: tuple[str, ...], kind: str | None) -> tuple[str, list[Item]]:
+    column = {"pairs": "sentence_good", "finetune": "label", "completion": "context"}.get(kind or "", "query")
+    items = []
+    for place, record in _records(_shards(paths, column), column):
+        fitting = (
+            (found, make, values)
+            for fields, found, make in LAYOUTS
+            if kind in (None, found) and ABSENT not in (values := [lookup(record, field) for field in fields])
+        )
+        if not (layout := next(fitting, None)):
+            known = "; ".join(" + ".join(fields) for fields, found, _ in LAYOUTS if kind in (None, found))
+            raise InputError(f"{place}: set text_field to one of {', '.join(record)}, or use the fields {known}")
+        kind, make, values = layout
+        try:
+            items.append(make(*values))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise InputError(f"{place}: not a usable {kind} item ({error})") from None
+    return kind or "text", items
+
+
+def read_texts(reading: Reading) -> list[str]:
+    texts: list[str] = []
+    chars = 0
+    for shard in list_shards(reading).shards:
+        for batch in read_documents(shard, reading, ()):
+            texts += filter(str.strip, batch.texts)
+            chars += sum(map(len, batch.texts))
+            if chars > MAX_CHARS:
+                raise InputError(f"{', '.join(reading.path)} is over {MAX_CHARS:,} characters; name a part of it")
+    return texts
+
+
+def _is_text(settings: EvalSettings, paths: tuple[str, ...]) -> bool:
+    if settings.kind or settings.train:
+        return settings.kind == "text"
+    reading = Reading(path=paths, text_field=settings.text_field)
+    first = next((batch for shard in list_shards(reading).shards for batch in read_documents(shard, reading)), None)
+    return first is None or any(lookup(record, settings.text_field) is not ABSENT for record in first.records)
+
+
+def _shuffled(items: list[Item]) -> tuple[Item, ...]:
+    """An order that depends on the items alone, not on how their files were split or sorted."""
+    ordered = sorted(items, key=digest)
+    random.Random(0).shuffle(ordered)
+    return tuple(ordered)
+
+
+def _read(settings: EvalSettings, paths: tuple[str, ...]) -> tuple[str, list[Item], list[Item], list[str]]:
+    """The kind, the items, those to fine-tune on, and the text to keep out of pretraining."""
+    train: list[Item] = []
+    if os.path.isdir(paths[0]) and (files := glue.split_files(paths[0])):
+        kind, (train, items) = "finetune", map(glue.read, files)
+    elif _is_text(settings, paths):
+        texts = read_texts(Reading(path=paths, text_field=settings.text_field))
+        return "text", [{"text": passage} for text in texts for passage in _PASSAGE.findall(text)], [], texts
+    else:
+        kind, items = _structured(paths, "finetune" if settings.train else settings.kind)
+        train = _structured(settings.train, kind)[1] if settings.train else []
+    return kind, items, train, [item_text(item) for item in items]
+
+
+def load_evaluation(name: str, settings: EvalSettings) -> Evaluation:
+    if settings.kind == "reported" or not settings.path:
+        return Evaluation(name, "reported", "reported", bool(settings.higher_is_better))
+    try:
+        kind, items, train, documents = _read(settings, settings.path)
+        if not items:
+            raise InputError(f"{', '.join(settings.path)} holds nothing to evaluate on")
+        if kind == "finetune" and not train:
+            raise InputError("fine-tuning needs examples to learn from; set `train`")
+        if settings.metric not in (None, *METRICS[kind]):
+            raise InputError(f"a {kind} evaluation's metric is one of: {', '.join(METRICS[kind])}")
+    except InputError as error:
+        raise InputError(f"eval.{name}: {error}") from None
+    metric, limit = settings.metric or METRICS[kind][0], settings.limit and max(1, round(settings.limit))
+    ordered = _shuffled(items), _shuffled(train), tuple(sorted(documents))
+    return Evaluation(name, kind, metric, metric != "bits_per_byte", *ordered, limit=int(limit) if limit else None)

@@ -1,0 +1,75 @@
+"""The results of a sweep, sorted by what they were run to show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from keepline.sweep.arms import Arm
+from keepline.sweep.errors import TrialsFailed
+from keepline.sweep.ladder import Rung
+from keepline.sweep.statistics import Comparison
+from keepline.sweep.suite import Score, Suite, compare
+from keepline.sweep.trials import DECIDING_ROLES, Result
+
+# Chosen: a small rung can misjudge a filter, so it may only screen out arms that lose by this much.
+SCREENING_MARGIN = 0.015
+
+
+def keeps_most(arms: Sequence[Arm]) -> Arm:
+    return max(arms, key=lambda arm: (arm.unique_tokens, arm.rule.cut is None))
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The race on one rung."""
+
+    rung: Rung
+    results: Sequence[Result]
+    suite: Suite
+
+    @classmethod
+    def of(cls, results: Sequence[Result], rung: Rung, suite: Suite) -> "Standing":
+        own = [result for result in results if result.trial.rung == rung and result.trial.role in DECIDING_ROLES]
+        if all(result.diverged for result in own):
+            raise TrialsFailed("every trial diverged; lower trainer.learning_rate")
+        return cls(rung, own, suite)
+
+    @cached_property
+    def arms(self) -> dict[str, Arm]:
+        return {result.trial.arm.id: result.trial.arm for result in self.results}
+
+    @cached_property
+    def score(self) -> Score:
+        return self.suite.score(self.results)
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        return compare(self.results, self.score)
+
+    @property
+    def contenders(self) -> list[Arm]:
+        return [self.arms[name] for name in self.comparison.contenders]
+
+    @property
+    def pick(self) -> Arm:
+        """A tie goes to the arm that keeps the most."""
+        return keeps_most(self.contenders)
+
+    def hopeless(self, arm: Arm) -> bool:
+        means = self.comparison.means
+        if arm.id not in means or arm in self.contenders:
+            return False
+        best = min(means.values())
+        return means[arm.id] - best > SCREENING_MARGIN * abs(best)
+
+    def neighbours(self, arm: Arm, among: Sequence[Arm]) -> tuple[Arm | None, Arm | None]:
+        """The next looser and the next stricter arm of its family. No filter is the loosest of every family."""
+        kin = [
+            other
+            for other in among
+            if other.rule.dedup == arm.rule.dedup
+            and (not other.rule.cut or not arm.rule.cut or other.family == arm.family)
+        ]
+        looser = [other for other in kin if other.unique_tokens > arm.unique_tokens]
+        stricter = [other for other in kin if other.unique_tokens < arm.unique_tokens]
+        return min(looser, key=lambda one: one.unique_tokens, default=None), keeps_most(stricter) if stricter else None

@@ -1,0 +1,186 @@
+"""Turns the trials that the search asks for into token files, jobs and records."""
+
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from keepline.filtering.errors import InputError
+from keepline.filtering.rules import Rule, Tier
+from keepline.filtering.staging import PoolOrder, stage
+from keepline.filtering.store import digest, write_json
+from keepline.filtering.tokenizer_files import TokenizerSettings, shrink
+from keepline.filtering.yields import Yield, yields_by_shard
+from keepline.sweep import custom_trainer
+from keepline.sweep.arms import Arm
+from keepline.sweep.errors import TrialsFailed
+from keepline.sweep.evaluations import Evaluation
+from keepline.sweep.jobs import Exam, Job, Launcher, Phase, pool_folder
+from keepline.sweep.ladder import Rung
+from keepline.sweep.plan import Plan
+from keepline.sweep.progress import Progress
+from keepline.sweep.quantities import short
+from keepline.sweep.scored import Scored
+from keepline.sweep.trials import Result, Trial
+
+# A trial draws its spans from a seeded share of the arm this large, or from all of it.
+POOL_TOKENS, POOL_PER_TRIAL = 200_000_000, 3
+# Evaluation overlap and another vocabulary can leave a pool a little short. The trial then takes all of it.
+SHORTFALL = 0.9
+
+
+class StudyLab:
+    """`scored` has evaluation overlap marked. `after_round` gets all results so far."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        scored: Scored,
+        evaluations: Sequence[Evaluation],
+        launcher: Launcher,
+        progress: Progress,
+        after_round: Callable[[Sequence[Result]], None] = lambda results: None,
+    ) -> None:
+        self._plan, self._scored, self._evaluations = plan, scored, evaluations
+        self._launcher, self._progress, self._after_round = launcher, progress, after_round
+        self._out, self._settings = scored.corpus.out, plan.config.trainer
+        self._custom = custom_trainer.describe(plan.config)
+        self._yields: dict[str, Yield] = {}
+        self._tokenizers: dict[int, str] = {}
+        self.results: list[Result] = []
+        self.at_share, self.control = plan.candidates.at_share, plan.candidates.control
+        for evaluation in evaluations:
+            if not (file := self._exam_file(evaluation)).exists():
+                write_json(file, {"kind": evaluation.kind, "items": evaluation.items, "train": evaluation.train})
+
+    def _exam_file(self, evaluation: Evaluation) -> Path:
+        return self._out / "cache" / "evaluations" / f"{evaluation.key}.json"
+
+    def _tokenizer(self, vocab: int) -> str:
+        """One tokenizer feeds every arm of a rung: the first merges of a BPE fitted on the unfiltered corpus."""
+        if vocab not in self._tokenizers:
+            fitted = self._scored.corpus.tokenizer(self._settings.tokenizer or TokenizerSettings())
+            self._tokenizers[vocab] = fitted if self._settings.tokenizer else shrink(fitted, vocab - 2)
+        return self._tokenizers[vocab]
+
+    def _order(self, rule: Rule, tier: Tier, rung: Rung) -> PoolOrder:
+        if (asked := repr((rule, tier))) not in self._yields:
+            (parts,) = yields_by_shard(self._scored.views, [rule], self._scored.corpus.workers, tier)
+            self._yields[asked] = sum(parts, Yield())
+        kept, tokenizer = self._yields[asked], self._tokenizer(rung.shape.vocab)
+        wanted = max(POOL_TOKENS, POOL_PER_TRIAL * rung.tokens)
+        share = min(1.0, 2.0 ** math.ceil(math.log2(wanted / max(1, kept.trainable))))
+        name = digest(kept.identity, share, Path(tokenizer).name, rung.shape.end_token)
+        return PoolOrder(rule, tier, share, tokenizer, rung.shape.end_token, pool_folder(self._out, name))
+
+    def _sizes(self, orders: Sequence[PoolOrder]) -> list[int]:
+        """Sizes are remembered, so that a finished study is replayed without tokenising anything."""
+        corpus = self._scored.corpus
+
+        def measure(order: PoolOrder) -> str:
+            stage(corpus, self._scored.views, orders)
+            return str((order.folder / "tokens.bin").stat().st_size // 2)
+
+        return [int(corpus.remembered(f"pool-{order.folder.name}", lambda: measure(order))) for order in orders]  # noqa: B023
+
+    def room(self, arm: Arm, rung: Rung) -> float:
+        return max(1, self._sizes([self._order(arm.rule, Tier.KEPT, rung)])[0])
+
+    def _orders(self, trial: Trial) -> list[PoolOrder]:
+        tiers = (Tier.LOWER, Tier.KEPT) if trial.early_share else (Tier.KEPT,)
+        return [self._order(trial.arm.rule, tier, trial.rung) for tier in tiers]
+
+    def _phases(self, trial: Trial) -> tuple[Phase, ...]:
+        orders, arm = self._orders(trial), trial.arm
+        *early_room, room = self._sizes(orders)
+        if room < SHORTFALL * trial.unique_tokens:
+            raise InputError(
+                f"a proxy for {arm.id} needs {short(trial.unique_tokens)} unique tokens, and the corpus as read holds "
+                f"{short(room)} for it once evaluation overlap is out. Give a larger sample, lower sweep.flops, "
+                "or list looser filter.thresholds"
+            )
+        early = round(trial.rung.tokens * trial.early_share) if any(early_room) else 0
+        late = trial.rung.tokens - early
+        kept = Phase(orders[-1].folder.name, late, min(trial.unique_tokens, room, late), min(1.0, trial.epochs))
+        if not early:
+            return (kept,)
+        # The discards shrink by the same factor as what is kept.
+        discards = trial.rung.tokens / trial.epochs * (1 - arm.share) / arm.share
+        return Phase(orders[0].folder.name, early, max(1, round(min(early, discards, *early_room))), 1.0), kept
+
+    def job(self, trial: Trial) -> Job:
+        recipe, exams = self._settings.recipe, {}
+        if trial.weight_decay is not None:
+            recipe = replace(recipe, weight_decay=trial.weight_decay)
+        for one in self._evaluations:
+            count = one.count(trial.rung.tokens)
+            key = digest(one.key, count, *([one.name, one.metric] if self._custom else []))
+            exams[one.name] = Exam(key, one.metric, self._exam_file(one), count)
+        shape, keep = trial.rung.shape, self._settings.keep_models
+        return Job(
+            self._out,
+            shape,
+            recipe,
+            trial.seed,
+            self._phases(trial),
+            self._tokenizer(shape.vocab),
+            exams,
+            keep,
+            self._custom,
+        )
+
+    def prepare(self, trials: Sequence[Trial]) -> list[Job]:
+        """Jobs for `trials`, with their pools measured in one pass. Raises if one needs more text than there is."""
+        self._sizes([order for trial in trials for order in self._orders(trial)])
+        return [self.job(trial) for trial in trials]
+
+    def _result(self, trial: Trial, job: Job) -> Result:
+        record = job.record()
+        assert record
+        if not record["diverged"] and record["tokens_trained"] != trial.rung.tokens:
+            raise TrialsFailed(
+                f"{trial.arm.id} trained on {record['tokens_trained']:,} tokens, not {trial.rung.tokens:,}; "
+                "arms that are not matched on tokens cannot be compared"
+            )
+        metrics = {} if record["diverged"] else {name: record["results"][exam.key] for name, exam in job.exams.items()}
+        unique = sum(phase.unique_tokens for phase in job.phases)
+        details = (record["diverged"], job.key, record["seconds"], record["hardware"], record["curve"])
+        return Result(trial, metrics, record["tokens_trained"], unique, *details)
+
+    def train(self, trials: Sequence[Trial]) -> list[Result]:
+        jobs = self.prepare(trials)
+        trial_of = {job.key: trial for job, trial in zip(jobs, trials, strict=True)}
+        distinct = sorted({job.key: job for job in jobs}.values(), key=lambda job: -trial_of[job.key].rung.flops)
+        waiting = [job for job in distinct if not job.is_done()]
+        roles = " and ".join(dict.fromkeys(trial.role for trial in trials)).capitalize()
+        self._progress.begin(
+            f"{roles} trials, {short(trials[0].rung.params)} parameters on {short(trials[0].rung.tokens)} tokens",
+            [trial_of[job.key].rung.flops for job in waiting],
+            [trial_of[job.key].rung.flops for job in distinct if job not in waiting],
+        )
+        errors: list[str] = []
+        if waiting:
+            training = [trial_of[job.key] for job in waiting if job.needs_training()]
+            stage(
+                self._scored.corpus, self._scored.views, [order for trial in training for order in self._orders(trial)]
+            )
+
+            def finished(job: Job) -> None:
+                trial = trial_of[job.key]
+                self._progress.finish(f"{trial.arm.id}, seed {trial.seed}", trial.rung.flops)
+
+            errors = self._launcher.launch(waiting, finished)
+        results = [self._result(trial, job) for trial, job in zip(trials, jobs, strict=True) if job.is_done()]
+        self.results += results
+        self._after_round(self.results)
+        if len(results) < len(trials):
+            raise TrialsFailed(
+                f"{len(trials) - len(results)} of {len(trials)} trials failed, so there is no decision. The finished ones "
+                "are kept; run the same command to continue. "
+                f"The first error: {errors[0] if errors else 'stopped'}"
+            )
+        return results
+
+    def clear_pools(self) -> None:
+        shutil.rmtree(pool_folder(self._out, ""), ignore_errors=True)

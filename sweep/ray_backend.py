@@ -1,0 +1,184 @@
+"""Ray, which no other module touches: trials through Tune, and per-shard work on a cluster."""
+
+import logging
+import os
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from keepline.filtering.errors import InputError
+from keepline.filtering.workers import Item, Result, cores
+from keepline.sweep.config import RaySettings
+from keepline.sweep.jobs import Job
+
+RETRIES = 2
+OBJECT_STORE_BYTES = 100_000_000
+TASKS_IN_FLIGHT = 2000
+_TOKEN = secrets.token_hex(32)  # Ray reads it once for the life of a process
+
+ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
+}
+LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds every port to loopback on Linux too
+    "RAY_enable_metrics_collection": "0",
+    # Without these glibc hands each step's activations back to the kernel, and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": "1000000000",
+    "MALLOC_TRIM_THRESHOLD_": "2000000000",
+}
+
+
+def _trainable(jobs: Sequence[Job], threads: int) -> Callable[[dict[str, int]], dict[str, int]]:
+    def trial(config: dict[str, int]) -> dict[str, int]:
+        os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(threads)))
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
+        from keepline.sweep.worker import run_job
+
+        run_job(jobs[config["job"]])
+        return {"finished": 1}
+
+    return trial
+
+
+def _attempt(task: Callable[[Item], Result], item: Item) -> Result | InputError:
+    """A mistake in the input travels as a value, so that it reaches the user without Ray's traceback."""
+    try:
+        return task(item)
+    except InputError as error:
+        return error
+
+
+class RayBackend:
+    """Ray starts when first needed and stops with the `with` block. One that the caller started is left alone."""
+
+    def __init__(self, settings: RaySettings, out: Path) -> None:
+        self._settings, self._out, self._cleanup = settings, out, ExitStack()
+        self._ray: Any = None
+
+    def __enter__(self) -> "RayBackend":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
+
+    def _start(self) -> Any:
+        if self._ray:
+            return self._ray
+        address = self._settings.address
+        # A token of its own keeps other users of the machine out of a local Ray, and Ray out of the home folder.
+        local = LOCAL_ENVIRONMENT | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
+        started = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        self._cleanup.enter_context(mock.patch.dict(os.environ, ENVIRONMENT | ({} if address or started else local)))
+        import ray
+
+        if not started:
+            with _own_sigterm():
+                self._connect(ray, address) if address else self._start_local(ray)
+        self._ray = ray
+        return ray
+
+    def _connect(self, ray: Any, address: str) -> None:
+        self._cleanup.callback(ray.shutdown)
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise InputError(f"cannot reach a Ray cluster at ray.address {address}: {error}") from None
+
+    def _start_local(self, ray: Any) -> None:
+        """Unguarded, Ray listens on every interface and asks cloud metadata addresses where it is running.
+
+        Both patches reach into private names, and fail if those are gone.
+        """
+        from ray._private import node, ray_constants
+
+        # A long path would overflow the limit on the names of Ray's sockets.
+        scratch = tempfile.mkdtemp(prefix="kl", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
+        self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        self._cleanup.callback(ray.shutdown)
+        self._cleanup.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        wanted = (self._settings.workers or 1) * self._settings.cpus_per_trial
+        with mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                num_cpus=max(cores(), wanted),
+                object_store_memory=OBJECT_STORE_BYTES,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                _temp_dir=scratch,
+            )
+
+    def _resources(self) -> dict[str, float]:
+        gpus = self._settings.gpus_per_trial
+        if gpus is None:
+            from keepline.sweep.plan import gpu_count
+
+            gpus = float(bool(self._ray.cluster_resources().get("GPU") if self._settings.address else gpu_count()))
+        if gpus and not self._settings.address and not self._ray.cluster_resources().get("GPU"):
+            raise InputError("ray.gpus_per_trial asks for a GPU, and this machine has none; leave it out")
+        return {"cpu": self._settings.cpus_per_trial, "gpu": gpus}
+
+    def launch(self, jobs: Sequence[Job], finished: Callable[[Job], None]) -> list[str]:
+        self._start()
+        from ray import tune
+
+        class Report(tune.Callback):
+            def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+                finished(jobs[trial.config["job"]])
+
+        # Tune's own state is never read back: the trials' records are the truth.
+        storage = self._out / "cache" / "tune"
+        shutil.rmtree(storage, ignore_errors=True)
+        tuner = tune.Tuner(
+            tune.with_resources(_trainable(jobs, self._settings.cpus_per_trial), self._resources()),
+            param_space={"job": tune.grid_search(list(range(len(jobs))))},
+            tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=self._settings.workers),
+            run_config=tune.RunConfig(
+                name="round",
+                storage_path=str(storage),
+                verbose=0,
+                callbacks=[Report()],
+                failure_config=tune.FailureConfig(max_failures=RETRIES),
+            ),
+        )
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+        with redirect_stdout(StringIO()):
+            errors = tuner.fit().errors
+        shutil.rmtree(storage, ignore_errors=True)
+        return [f"{type(cause).__name__}: {cause}" for cause in (getattr(error, "cause", error) for error in errors)]
+
+    def map(self, task: Callable[[Item], Result], items: Sequence[Item], text_bytes: int = 0) -> Iterator[Result]:
+        ray = self._start()
+        remote, shared = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_attempt), ray.put(task)
+        pending: deque[Any] = deque()
+        for index in range(len(items) + min(len(items), TASKS_IN_FLIGHT)):
+            if index >= min(len(items), TASKS_IN_FLIGHT):
+                if isinstance(result := ray.get(pending.popleft()), InputError):
+                    raise result
+                yield result
+            if index < len(items):
+                pending.append(remote.remote(shared, items[index]))
+
+
+@contextmanager
+def _own_sigterm() -> Iterator[None]:
+    """`ray.init` installs a SIGTERM handler of its own; put the program's back."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

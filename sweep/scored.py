@@ -1,0 +1,151 @@
+"""A config's corpus, scored and deduplicated, and the questions that can be asked of it without rereading text."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from keepline.filtering.corpus import Corpus
+from keepline.filtering.dedup import deduplicate
+from keepline.filtering.errors import InputError
+from keepline.filtering.overlap import find_overlap
+from keepline.filtering.rules import Bounds, Cut, Rule
+from keepline.filtering.scorers import Scorer
+from keepline.filtering.store import digest
+from keepline.filtering.tables import score_shards
+from keepline.filtering.views import View
+from keepline.filtering.workers import Workers
+from keepline.filtering.yields import Distribution, Yield, count_records, distributions, yields_by_shard
+from keepline.sweep.config import Config, ScoreSettings
+from keepline.sweep.thresholds import Threshold
+
+
+def _bounds(distribution: Distribution, threshold: Threshold) -> Bounds:
+    loose = None if threshold.value == 1 else distribution.threshold(threshold.value)
+    strict = None if threshold.start is None else distribution.threshold(threshold.start)
+    return (strict, loose) if distribution.sign > 0 else (loose, strict)
+
+
+@dataclass(frozen=True)
+class Scored:
+    config: Config
+    corpus: Corpus
+    tokenizer: str
+    scorers: dict[str, Scorer]
+    views: list[View]
+    _distributions: dict[str, dict[str, Distribution]] = field(default_factory=dict)
+
+    @cached_property
+    def key(self) -> str:
+        """Changes when any table does."""
+        tables = [[(name, path.parts[-2:]) for name, path in view.scores.items()] for view in self.views]
+        return digest(tables, self.config.filter.higher_is_better)
+
+    @cached_property
+    def fixed(self) -> tuple[Cut, ...]:
+        cuts: tuple[Cut, ...] = ()
+        for settings in self.config.filter.before:
+            cuts += (self.cut(settings, settings.threshold, Rule(None, self.config.corpus.dedup[0], cuts)),)
+        return cuts
+
+    @property
+    def base(self) -> Rule:
+        """The no-filter arm's rule."""
+        return Rule(None, self.config.corpus.dedup[0], self.fixed)
+
+    def distribution(self, settings: ScoreSettings, base: Rule, by_source: bool = False) -> dict[str, Distribution]:
+        cut = Cut(settings.label, exempt=settings.exempt, keep_missing=settings.missing == "keep")
+        question = (base, cut, settings.higher_is_better, by_source)
+        key = digest(self.key, repr(question))
+        if key not in self._distributions:
+            cache = self.corpus.cache / "histograms" / f"{key}.parquet"
+            self._distributions[key] = distributions(self.views, *question, self.corpus.workers, cache)
+        found = self._distributions[key]
+        if not any(len(one.scores) for one in found.values()):
+            raise InputError(f"no document is left for {settings.label} to cut; loosen filter.before or filter.exempt")
+        return found
+
+    def cut(self, settings: ScoreSettings, threshold: Threshold, base: Rule) -> Cut:
+        """Turn a threshold into bounds. A share is a share of the tokens that `base` keeps."""
+        cut = Cut(settings.label, exempt=settings.exempt, keep_missing=settings.missing == "keep")
+        if not threshold.is_share:
+            if settings.per_source:
+                raise InputError(
+                    "with per_source each source gets its own score, so give thresholds as shares, like 70%"
+                )
+            if threshold.start is not None:
+                return replace(cut, low=threshold.start, high=threshold.value)
+            return (
+                replace(cut, low=threshold.value) if settings.higher_is_better else replace(cut, high=threshold.value)
+            )
+        low, high = _bounds(self.distribution(settings, base)[""], threshold)
+        sources = self.distribution(settings, base, by_source=True) if settings.per_source else {}
+        own = {source: _bounds(one, threshold) for source, one in sources.items() if len(one.scores)}
+        return replace(cut, low=low, high=high, by_source=own)
+
+    def yields(self, rules: Sequence[Rule]) -> list[list[Yield]]:
+        return yields_by_shard(self.views, rules, self.corpus.workers)
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """Records by why they were set aside."""
+        key = digest("counts", self.key, repr(self.base), [path.parent.name for path in self.views[0].overlap])
+        counted = self.corpus.remembered(
+            key, lambda: json.dumps(count_records(self.views, self.base, self.corpus.workers))
+        )
+        return dict(json.loads(counted))
+
+    def without_overlap(self, keys: Sequence[str]) -> "Scored":
+        """The same corpus, with documents that overlap the saved evaluation sets marked."""
+        found = find_overlap(self.corpus, keys)
+        views = [replace(view, overlap=tuple(paths.values())) for view, paths in zip(self.views, found, strict=True)]
+        return replace(self, views=views)
+
+
+def tabulate(config: Config, corpus: Corpus, tokenizer: str, scorers: dict[str, Scorer]) -> Scored:
+    """Score and deduplicate `corpus` with a tokenizer and scorers that are already frozen."""
+    tables = score_shards(corpus, tokenizer, scorers)
+    views = [View(shard, corpus.reading, paths) for shard, paths in zip(corpus.shards, tables, strict=True)]
+    views = deduplicate(corpus, views, config.corpus.dedup, tokenizer, config.filter.higher_is_better)
+    return Scored(config, corpus, tokenizer, scorers, views)
+
+
+def _check(scored: Scored) -> None:
+    corpus, swept = scored.config.corpus, scored.config.filter
+    counts = replace(
+        scored, config=scored.config.model_copy(update={"filter": swept.model_copy(update={"before": ()})})
+    ).counts
+    where = ", ".join(corpus.path)
+    if not counts["usable"]:
+        mend = "raise corpus.sample" if counts["unsampled"] else "check corpus.text_field"
+        raise InputError(f"{where} gave no document with text in {corpus.text_field!r}; {mend}")
+    if corpus.source_field and not counts["with_source"]:
+        raise InputError(f"no record in {where} has the field {corpus.source_field!r}; mend corpus.source_field")
+    for name in scored.scorers:
+        if counts[f"unscored:{name}"] == counts["usable"]:
+            raise InputError(
+                f"no record in {where} has a score for {name!r}; `keepline init` lists the fields that hold numbers"
+            )
+    for settings in (*swept.swept, *swept.before):
+        if settings.exempt:
+            sources = scored.distribution(settings, Rule(dedup="none"), by_source=True)
+            if unknown := set(settings.exempt) - set(sources):
+                raise InputError(
+                    f"filter.exempt: no source is called {min(unknown)!r}; there are {', '.join(list(sources)[:20])}"
+                )
+
+
+def score_corpus(config: Config, workers: Workers) -> Scored:
+    settings = config.corpus
+    corpus = Corpus.open(settings.reading, Path(config.out), workers, settings.sample or 1.0, settings.seed)
+    tokenizer = corpus.tokenizer(config.tokenizer)
+    chosen = {one.label: one.score for one in (*config.filter.swept, *config.filter.before)}
+    if config.sweep.control:
+        chosen.setdefault(CONTROL.label, CONTROL.score)
+    scored = tabulate(config, corpus, tokenizer, {name: one.prepare(corpus, tokenizer) for name, one in chosen.items()})
+    _check(scored)
+    return scored
+
+
+CONTROL = ScoreSettings.model_validate({"score": {"random": 1_000_003}, "name": "control"})

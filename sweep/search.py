@@ -1,0 +1,169 @@
+"""Spend the allowance where it matters. Arms are dropped between seeds and rungs, never in mid-schedule.
+
+The search depends only on its settings and on the results, and a trial is charged whether or not it was
+already on disk. So a resumed sweep asks for the same trials as an unbroken one, and decides the same.
+"""
+
+import math
+from collections.abc import Sequence
+
+from keepline.sweep import repetition
+from keepline.sweep.arms import Arm
+from keepline.sweep.config import SweepSettings
+from keepline.sweep.evidence import Standing, keeps_most
+from keepline.sweep.ladder import FIRST_SEEDS, MAP_TRIALS, Ladder, Rung, trials_for_checks
+from keepline.sweep.suite import Suite
+from keepline.sweep.trials import CONFIRM_SEEDS, Lab, Result, Trial, trials_of
+
+MAX_EXTENSIONS = 3
+# Chosen: neighbours closer than this in the logarithm of their yields differ by less than seeds do.
+WORTH_SPLITTING = 0.25
+MAP_EPOCHS = (1.0, 4.0, 16.0)
+
+
+def first_trials(arms: Sequence[Arm], ladder: Ladder, sweep: SweepSettings) -> list[Trial]:
+    """What every sweep starts with, before any result can change its course."""
+    rungs = [ladder.lower, ladder.top] if ladder.lower else [ladder.top]
+    return [trial for rung in rungs for trial in trials_of(arms, rung, range(min(sweep.seeds, FIRST_SEEDS)), "race")]
+
+
+class Search:
+    """`arms[0]` is the no-filter arm."""
+
+    def __init__(
+        self,
+        arms: Sequence[Arm],
+        ladder: Ladder,
+        sweep: SweepSettings,
+        suite: Suite,
+        lab: Lab,
+        objective: str = "causal",
+    ) -> None:
+        self.arms, self.baseline, self.results = list(arms), arms[0], list[Result]()
+        self._ladder, self._sweep, self._suite, self._lab, self._objective = ladder, sweep, suite, lab, objective
+        self._top, self._left = ladder.top, ladder.allowance
+        self._seeds = list(range(min(sweep.seeds, FIRST_SEEDS)))
+
+    def run(self) -> list[Result]:
+        self._train(trials_of(self._screen(), self._top, self._seeds, "race"))
+        self._extend()
+        self._add_seeds()
+        self._split()
+        self._confirm()
+        self._train(self._checks())
+        return self.results
+
+    def _train(self, trials: Sequence[Trial]) -> None:
+        self._left -= sum(trial.rung.flops for trial in trials)
+        self.results += self._lab.train(trials) if trials else []
+
+    def _standing(self, rung: Rung | None = None) -> Standing:
+        return Standing.of(self.results, rung or self._top, self._suite)
+
+    def _affords(self, trials: int) -> bool:
+        """Whether that many more would still leave enough for the confirmation and the checks."""
+        reserved = 2 * self._sweep.confirm + trials_for_checks(self._sweep)
+        reserved += FIRST_SEEDS * bool(self._probe())
+        reserved += (MAP_TRIALS - 3) * (self._sweep.map and not self._ladder.is_real)
+        return (trials + reserved) * self._top.flops <= self._left
+
+    def _screen(self) -> list[Arm]:
+        if not self._ladder.lower:
+            return self.arms
+        self._train(trials_of(self.arms, self._ladder.lower, self._seeds, "race"))
+        standing = self._standing(self._ladder.lower)
+        return [arm for arm in self.arms if arm == self.baseline or not standing.hopeless(arm)]
+
+    def _add_arm(self, like: Arm, share: float) -> bool:
+        arm = self._lab.at_share(like, share, self.arms) if self._affords(len(self._seeds)) else None
+        trials = trials_of([arm], self._top, self._seeds, "race") if arm else []
+        if not arm or trials[0].unique_tokens > self._lab.room(arm, self._top):
+            return False
+        self.arms.append(arm)
+        self._train(trials)
+        return True
+
+    def _extend(self) -> None:
+        """The best value at the edge of the grid is no optimum."""
+        for _ in range(MAX_EXTENSIONS):
+            standing = self._standing()
+            leader = standing.arms[standing.comparison.leader]
+            if standing.neighbours(leader, self.arms)[1] or not self._add_arm(leader, leader.share / 2):
+                return
+
+    def _add_seeds(self) -> None:
+        while len(self._seeds) < self._sweep.seeds:
+            contenders = self._standing().contenders
+            if len(contenders) == 1 or not self._affords(len(contenders)):
+                return
+            self._seeds.append(len(self._seeds))
+            self._train(trials_of(contenders, self._top, self._seeds[-1:], "race"))
+
+    def _split(self) -> None:
+        """Try a threshold between a leading filter and its better neighbour."""
+        standing = self._standing()
+        means, leader = standing.comparison.means, standing.arms[standing.comparison.leader]
+        if not leader.rule.cut or self.baseline in standing.contenders:
+            return
+        beside = [arm for arm in standing.neighbours(leader, self.arms) if arm and arm.id in means]
+        apart = [arm for arm in beside if abs(math.log(arm.share / leader.share)) > WORTH_SPLITTING]
+        if apart:
+            self._add_arm(leader, math.sqrt(leader.share * min(apart, key=lambda arm: means[arm.id]).share))
+
+    def _confirm(self) -> None:
+        """Fresh seeds for no filter and the best contenders, so that a lucky streak cannot stand."""
+        standing = self._standing()
+        filters = [arm for arm in standing.contenders if arm != self.baseline]
+        if not filters:
+            return
+        while len(filters) > 1 and not self._affords((len(filters) - 1) * self._sweep.confirm):
+            # The loosest contender is the one that the tie would go to, so it is the last to be left out.
+            filters.remove(next(arm for arm in reversed(filters) if arm != keeps_most(standing.contenders)))
+        seeds = range(CONFIRM_SEEDS, CONFIRM_SEEDS + self._sweep.confirm)
+        affordable = int(self._left / self._top.flops + 1e-9) // (len(filters) + 1)
+        self._train(trials_of([self.baseline, *filters], self._top, seeds[:affordable], "confirm"))
+
+    def _probe(self) -> list[Trial]:
+        standing = self._standing()
+        if self._ladder.is_real or not repetition.applies(standing, self._objective):
+            return []
+        epochs = repetition.probe_epochs(standing, self.baseline)
+        return (
+            trials_of([self.baseline], self._top, self._seeds[:FIRST_SEEDS], "probe", epochs=epochs) if epochs else []
+        )
+
+    def _checks(self) -> list[Trial]:
+        """Each group is trained whole or not at all, in order of importance."""
+        standing, sweep, seeds = self._standing(), self._sweep, self._seeds[:FIRST_SEEDS]
+        ranked = sorted(standing.comparison.means, key=lambda name: standing.comparison.means[name])
+        filters = [arm for arm in (standing.pick, *map(standing.arms.__getitem__, ranked)) if arm.rule.cut][:1]
+        groups = [self._probe()]
+        if sweep.control and filters:
+            groups.append(trials_of([self._lab.control(filters[0])], self._top, seeds, "control"))
+        if sweep.check_weight_decay is not None:
+            leaders = [standing.pick, *(standing.arms[name] for name in ranked if name != standing.pick.id)][:3]
+            groups.append(trials_of(leaders, self._top, seeds, "weight decay", weight_decay=sweep.check_weight_decay))
+        if sweep.curriculum and filters:
+            groups.append(trials_of(filters, self._top, seeds, "curriculum", early_share=sweep.curriculum))
+        chosen, left = [], self._left * (1 + 1e-9)
+        for group in groups:
+            if len(group) * self._top.flops <= left:
+                chosen += group
+                left -= len(group) * self._top.flops
+        rungs = [rung for rung in reversed(self._ladder.grid) if sweep.map and rung.flops * 4 <= left]
+        maps = (self._map_trials(rung, standing) for rung in rungs)
+        return chosen + next((trials for trials in maps if sum(trial.rung.flops for trial in trials) <= left), [])
+
+    def _map_trials(self, rung: Rung, standing: Standing) -> list[Trial]:
+        """No filter, the best filter and the strictest, each at three epoch counts. The race supplies some of them."""
+        filters = sorted((arm for arm in self.arms if arm.rule.cut), key=lambda arm: arm.unique_tokens)
+        means = standing.comparison.means
+        others = sorted(filters[1:], key=lambda arm: means.get(arm.id, math.inf))
+        trials = []
+        for arm in (self.baseline, *filters[:1], *others[:1]):
+            fewest = max(1.0, rung.tokens / self._lab.room(arm, rung))
+            levels = [max(level, fewest * math.sqrt(level)) for level in MAP_EPOCHS]
+            if any(result.trial.arm == arm and result.trial.rung == rung for result in self.results):
+                levels.remove(min(levels, key=lambda level: abs(math.log(level / max(1.0, arm.epochs)))))
+            trials += [Trial(arm, rung, 0, "map", level) for level in levels]
+        return trials

@@ -1,0 +1,124 @@
+"""Paired comparisons between arms. Scores are lower-is-better, and arms that share a seed share its luck."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import stdtrit
+
+ALPHA = 0.05
+# Noise grows with repetition, so a comparison borrows variance only from arms within this factor of its epochs.
+LIKE_EPOCHS = 3.0
+
+Scores = Mapping[str, Mapping[int, float]]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`error` is infinite when no arm was repeated, so that noise could not be measured."""
+
+    value: float
+    error: float
+    freedom: int
+
+    def margin(self, alpha: float) -> float:
+        """The one-sided margin that chance exceeds with probability `alpha`."""
+        return float(stdtrit(self.freedom, 1 - alpha)) * self.error if self.freedom else math.inf
+
+
+def _two_way(scores: Scores) -> tuple[dict[str, float], float, int]:
+    """Fit score = arm + seed: each arm's mean over all seeds, the residual variance and its degrees of freedom."""
+    arms, seeds = list(scores), sorted({seed for runs in scores.values() for seed in runs})
+    cells = [
+        (row, len(arms) + seeds.index(seed), value)
+        for row, arm in enumerate(arms)
+        for seed, value in scores[arm].items()
+    ]
+    design = np.zeros((len(cells), len(arms) + len(seeds)))
+    for index, (arm_column, seed_column, _) in enumerate(cells):
+        design[index, [arm_column, seed_column]] = 1
+    values = np.array([value for *_, value in cells])
+    effects, _, rank, _ = np.linalg.lstsq(design, values)
+    freedom = len(cells) - int(rank)
+    means = effects[: len(arms)] + effects[len(arms) :].mean()
+    variance = float(np.sum((values - design @ effects) ** 2)) / freedom if freedom else math.inf
+    return dict(zip(arms, means.tolist(), strict=True)), variance, freedom
+
+
+class Comparison:
+    """The arms of one rung. `epochs` says which of them are alike in noise."""
+
+    def __init__(self, scores: Scores, epochs: Mapping[str, float]) -> None:
+        self.scores = {arm: runs for arm, runs in scores.items() if runs}
+        self._epochs = {arm: max(1.0, epochs[arm]) for arm in self.scores}
+        self._fits: dict[tuple[str, ...], tuple[dict[str, float], float, int]] = {}
+
+    def _fit(self, arms: tuple[str, ...]) -> tuple[dict[str, float], float, int]:
+        if arms not in self._fits:
+            self._fits[arms] = _two_way({arm: self.scores[arm] for arm in arms})
+        return self._fits[arms]
+
+    def _alike(self, *arms: str) -> tuple[str, ...]:
+        """`arms`, and those that are about as noisy as the noisiest of them."""
+        most = max(self._epochs[arm] for arm in arms)
+        near = (arm for arm, epochs in self._epochs.items() if most / LIKE_EPOCHS <= epochs <= most * LIKE_EPOCHS)
+        return tuple(sorted({*arms, *near}))
+
+    @property
+    def means(self) -> dict[str, float]:
+        return self._fit(tuple(sorted(self.scores)))[0]
+
+    @property
+    def leader(self) -> str:
+        return min(self.means, key=lambda arm: self.means[arm])
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of one trial, less what arms that share a seed have in common."""
+        return math.sqrt(self._fit(tuple(sorted(self.scores)))[1])
+
+    def level(self, arm: str) -> Estimate:
+        """An arm's own mean, with all of the seeds' noise in its error."""
+        runs = [np.array(list(self.scores[other].values())) for other in self._alike(arm)]
+        freedom = sum(len(values) - 1 for values in runs)
+        squares = sum(float(np.sum((values - values.mean()) ** 2)) for values in runs)
+        error = math.sqrt(squares / freedom / len(self.scores[arm])) if freedom else math.inf
+        return Estimate(self.means[arm], error, freedom)
+
+    def gain(self, arm: str, over: str, seeds: Collection[int] | None = None) -> Estimate:
+        """How much lower `arm` scores than `over`, on the seeds that both ran."""
+        shared = [seed for seed in self.scores[arm] if seed in self.scores[over] and (seeds is None or seed in seeds)]
+        if not shared:
+            return Estimate(0.0, math.inf, 0)
+        _, variance, freedom = self._fit(self._alike(arm, over))
+        value = float(np.mean([self.scores[over][seed] - self.scores[arm][seed] for seed in shared]))
+        return Estimate(value, math.sqrt(2 * variance / len(shared)), freedom)
+
+    @cached_property
+    def alpha(self) -> float:
+        """ALPHA, shared among each arm's rivals and among the looks that are taken as seeds are added.
+
+        Looks at growing data are correlated, so their cost grows only with the logarithm of their number.
+        """
+        looks = max(1, max(map(len, self.scores.values())) - 2)
+        return ALPHA / max(1, len(self.scores) - 1) / (1 + math.log(looks) / 2)
+
+    def beats(self, arm: str, other: str) -> bool:
+        gain = self.gain(arm, other)
+        return gain.value > gain.margin(self.alpha) + 1e-12
+
+    def interval(self, arm: str, over: str) -> tuple[float, float]:
+        """Holds for all arms at once, so it also holds for the one that was picked for looking best."""
+        gain = self.gain(arm, over)
+        margin = gain.margin(self.alpha / 2)
+        return gain.value - margin, gain.value + margin
+
+    @cached_property
+    def contenders(self) -> list[str]:
+        """The arms that no other clearly beats, best first."""
+        standing = [
+            arm for arm in self.scores if not any(self.beats(other, arm) for other in self.scores if other != arm)
+        ]
+        return sorted(standing or [self.leader], key=lambda arm: self.means[arm])

@@ -21,9 +21,11 @@ PART_CHARS = 1_000_000
 PROBES = (
     "Don't  stop:\tit's 1,234.56 €\r\n\r\n  DON'T  <|endoftext|> [UNK] [CLS] <s> </s>",
     " Ünïcödé ǅ İstanbul ΣΊΣΥΦΟΣ e\u0301 ﬁ ² 日本語のテキスト 한국어 🙂👩‍👩‍👧 \x00\x1f\x85\xa0\u200b\ufffd \n",
+    " ".join(f"a{char}b {char}{char}" for char in map(chr, range(33, 127))),
     "x" * 150 + " https://a.example/b_c?d=1 " + "=" * 70,
 )
 
+_PLAIN = b"\t\n\r" + bytes(range(32, 127))
 _WORD_START = re.compile(r"(?<=\w)(?= \w)")
 _NON_ASCII = re.compile(r"[^\x00-\x7f]+")
 _CHARACTERWISE = {"NFD", "NFKD", "Lowercase", "StripAccents"}
@@ -87,6 +89,8 @@ class Encoder:
     def __init__(self, path: str) -> None:
         self.spec = plain_spec(path)
         self.reference = Tokenizer.from_str(json.dumps(self.spec))
+        self._tried: set[str] = set()
+        self._disputed: set[str] = set()
 
     @cached_property
     def fast(self) -> Encode | None:
@@ -113,13 +117,42 @@ class Encoder:
                 ids.append(np.concatenate([np.array(part, np.uint32) for part in parts]))
         return np.concatenate(ids), np.array([len(document) for document in ids[1:]], np.int64)
 
+    def _try_characters(self, fast: Encode, characters: list[str]) -> None:
+        if self._agrees(fast, [f"a{char}b {char}{char} 1{char}.{char}'s" for char in characters]):
+            return
+        if len(characters) == 1:
+            self._disputed.update(characters)
+        else:
+            self._try_characters(fast, characters[::2])
+            self._try_characters(fast, characters[1::2])
+
+    def _doubtful(self, fast: Encode, encoded: Sequence[bytes]) -> list[int]:
+        """The texts with a character on which the encoders differ: libraries follow different Unicode versions."""
+        unusual = [text.translate(None, _PLAIN).decode() for text in encoded]
+        present = set().union(*unusual)
+        if new := sorted(present - self._tried):
+            self._tried.update(new)
+            self._try_characters(fast, new)
+        disputed = present & self._disputed
+        return [index for index, text in enumerate(unusual) if not disputed.isdisjoint(text)] if disputed else []
+
     def encode(self, texts: Sequence[str], encoded: Sequence[bytes] | None = None) -> Encoded:
         """All ids end to end, and each text's count. `encoded` saves encoding the texts as UTF-8 again."""
-        if self.fast and any(texts) and not self._agrees(self.fast, [max(texts[:64], key=len)[:CHECKED_CHARS]]):
-            self.fast = None
-        if not self.fast or not any(texts):
+        if not (fast := self.fast) or not any(texts):
             return self.encode_slowly(texts)
-        return self.fast(texts, encoded or [text.encode() for text in texts])
+        encoded = encoded or [text.encode() for text in texts]
+        doubtful = self._doubtful(fast, encoded)
+        sample = max((text for at, text in enumerate(texts[:64]) if at not in doubtful), key=len, default="")
+        if sample and not self._agrees(fast, [sample[:CHECKED_CHARS]]):
+            self.fast = None
+            return self.encode_slowly(texts)
+        ids, lengths = fast(texts, encoded)
+        if not doubtful:
+            return ids, lengths
+        parts = np.split(ids, np.cumsum(lengths))[:-1]
+        for index in doubtful:
+            parts[index] = self.encode_slowly([texts[index]])[0]
+        return np.concatenate(parts), np.array(list(map(len, parts)), np.int64)
 
     def encode_each(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
         ids, lengths = self.encode(texts)

@@ -62,6 +62,7 @@ def _expand(location: str) -> tuple[list[File], bool]:
         paths = {path for match in matches for path in _walk(match)}
         return [File(path, os.path.getsize(path)) for path in paths], os.path.isfile(location)
     filesystem, path = fsspec.url_to_fs(location)
+    filesystem.invalidate_cache()  # a listing from earlier in this process would hide a changed file
     if filesystem.isfile(path):
         return [File(location, filesystem.size(path) or 1)], True
     found = filesystem.glob(path, detail=True) if has_magic(path) else filesystem.find(path, detail=True)
@@ -125,7 +126,8 @@ def _files_at(location: str, text_field: str) -> tuple[list[File], list[File]]:
     if not data:
         known = ", ".join(kind for kind in FORMATS if kind != hub.KIND)
         raise InputError(f"{location} holds no file of a known format; names must end in one of {known}")
-    return data, sorted(set(files) - set(data))
+    studies = tuple(file.url.removesuffix(STUDY_MARK) for file in files if file.url.endswith(f"/{STUDY_MARK}"))
+    return data, sorted(file for file in set(files) - set(data) if not file.url.startswith(studies))
 
 
 def _names(urls: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ from keepline.filtering.store import write_json
 from keepline.sweep.arms import Arm
 from keepline.sweep.errors import TrialsFailed
 from keepline.sweep.lab import StudyLab
-from keepline.sweep.ladder import real_rung
+from keepline.sweep.ladder import SAME_SIZE, Rung
 from keepline.sweep.progress import Progress
 from keepline.sweep.quantities import short
 from keepline.sweep.run import Outcome, Session, run_study
@@ -18,7 +18,7 @@ from keepline.sweep.suite import Suite, compare, weights_of
 from keepline.sweep.tabular import frame, trial_rows, write_csv
 from keepline.sweep.thresholds import Threshold
 from keepline.sweep.trials import BACKTEST_SEEDS, Result, trials_of
-from keepline.trainers.shapes import GRID
+from keepline.trainers.shapes import GRID, nearest_shape
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,7 +66,7 @@ def _copied(outcome: Outcome, arms: Sequence[Arm]) -> Arm | None:
 
 def backtest_study(session: Session) -> Backtest:
     config = session.config
-    if not real_rung(config.budget.resolve(), config.trainer.recipe, GRID):
+    if config.budget.resolve().params > SAME_SIZE * GRID[-1].params:
         raise InputError(
             f"a backtest trains at the full budget, and the largest model has {short(GRID[-1].params)} parameters"
         )
@@ -74,14 +74,13 @@ def backtest_study(session: Session) -> Backtest:
         replace(session, config=config.model_copy(update={"sweep": config.sweep.model_copy(update={"map": False})}))
     )
     plan, targets, top = outcome.plan, outcome.targets, outcome.decision.rung
-    real = real_rung(plan.budget, config.trainer.recipe, plan.shapes) or top
+    real = Rung.of(nearest_shape(plan.budget.params, plan.shapes), plan.budget.tokens, config.trainer.recipe)
     candidates = [arm for arm in plan.all_arms if not arm.skipped]
     copied = _copied(outcome, candidates)
     arms = candidates + [copied] * bool(copied and copied not in candidates)
 
-    full = trials_of(
-        [arm for arm in arms if arm], real, range(BACKTEST_SEEDS, BACKTEST_SEEDS + config.sweep.seeds), "backtest"
-    )
+    seeds = range(BACKTEST_SEEDS, BACKTEST_SEEDS + (config.sweep.backtest_seeds or config.sweep.seeds))
+    full = trials_of([arm for arm in arms if arm], real, seeds, "backtest")
     progress = Progress(len(full) * real.flops + len(candidates) * top.flops)
     lab = StudyLab(plan, targets.scored, targets.evaluations, session.launcher, progress)
     # The usual short ablation: each arm's whole pool, repeated only if even the short run exhausts it.

@@ -205,6 +205,7 @@ class SweepSettings(Settings):
     check_weight_decay: float | None = Field(None, ge=0)
     max_epochs: Quantity = 50
     search_again: bool = False
+    backtest_seeds: int | None = Field(None, ge=1, le=100)
 
 
 class RaySettings(Settings):

@@ -56,8 +56,9 @@ class Standing:
         return keeps_most(self.contenders)
 
     def hopeless(self, arm: Arm) -> bool:
-        means = self.comparison.means
-        if arm.id not in means or arm in self.contenders:
+        """The pick's stricter neighbour is always spared: only this rung's cost of repetition may be against it."""
+        means, spared = self.comparison.means, self.neighbours(self.pick, list(self.arms.values()))[1]
+        if arm.id not in means or arm in (spared, *self.contenders):
             return False
         best = min(means.values())
         return means[arm.id] - best > SCREENING_MARGIN * abs(best)

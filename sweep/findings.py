@@ -51,7 +51,8 @@ def about_sweep(plan: Plan) -> list[str]:
         count = arms * min(sweep.seeds, FIRST_SEEDS)
         said.append(
             f"`run` trains {arms} arms by {count // arms} seed{'s' * (count > arms)} "
-            f"with {short(rung['params'])} parameters on {short(rung['tokens'])} tokens: {flops(count * rung['flops'])} FLOPs."
+            f"with {short(rung['params'])} parameters on {short(rung['tokens'])} tokens: "
+            f"{flops(count * rung['flops'])} FLOPs."
         )
     said.append(
         f"It then adds trials where they matter, about {flops(outline['likely_flops'])} FLOPs in all, "

@@ -176,8 +176,8 @@ class StudyLab:
         self._after_round(self.results)
         if len(results) < len(trials):
             raise TrialsFailed(
-                f"{len(trials) - len(results)} of {len(trials)} trials failed, so there is no decision. The finished ones "
-                "are kept; run the same command to continue. "
+                f"{len(trials) - len(results)} of {len(trials)} trials failed, so there is no decision. "
+                "The finished ones are kept; run the same command to continue. "
                 f"The first error: {errors[0] if errors else 'stopped'}"
             )
         return results

@@ -105,7 +105,7 @@ def _search_key(plan: Plan) -> str:
     """All that steers the search besides the evaluations."""
     config, custom = plan.config, custom_trainer.describe(plan.config)
     trainer = config.trainer.model_dump(mode="json", exclude={"function", "tokenizer", "keep_models"})
-    sweep = config.sweep.model_dump(mode="json", exclude={"search_again"})
+    sweep = config.sweep.model_dump(mode="json", exclude={"search_again", "backtest_seeds"})
     arms = [arm.id for arm in plan.trainable]
     return digest(
         plan.question_key, arms, trainer, sweep, custom and custom.version, repr(plan.ladder and plan.ladder.top)

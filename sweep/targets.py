@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from keepline.filtering import overlap
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.errors import InputError
@@ -12,8 +14,8 @@ from keepline.sweep.evaluations import PASSAGE_CHARS, Evaluation, item_text, loa
 from keepline.sweep.scored import Scored
 from keepline.sweep.study import Study
 
-# Chosen: a classifier that ranks target text above corpus text less often than this cannot tell them apart.
-LOOKS_ALIKE_BELOW = 0.75
+# Chosen. A true split leaves 10% of the corpus less target-like than the target's own lowest tenth.
+LOOKS_ALIKE_BELOW = 0.25
 COMPARED_TEXTS = 500
 
 
@@ -34,9 +36,9 @@ def removed_sets(study: Study, corpus: Corpus) -> list[str] | None:
 
 
 def _separability(evaluation: Evaluation, corpus: Corpus) -> float:
-    """The cross-validated AUC of a word classifier between the target and the corpus, a passage from each document."""
+    """The share of the corpus that a cross-validated word classifier finds unlike nine tenths of the target."""
     from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import cross_val_score
+    from sklearn.model_selection import cross_val_predict
 
     def middles(texts: Sequence[str]) -> list[str]:
         return [text[max(0, len(text) - PASSAGE_CHARS) // 2 :][:PASSAGE_CHARS] for text in texts[:COMPARED_TEXTS]]
@@ -46,11 +48,12 @@ def _separability(evaluation: Evaluation, corpus: Corpus) -> float:
     own = set(target)
     pool = [text for text in middles(corpus.sample(4_000_000, seed=2)) if text not in own]
     if len(target) < 10 or len(pool) < 10:
-        return 1.0 if len(target) < 10 else 0.5
+        return float(len(target) < 10)
     matrix = features(target + pool)
     matrix = matrix[:, matrix.getnnz(axis=0) > 0]
     model = LogisticRegression(C=10, class_weight="balanced", solver="liblinear")
-    return float(cross_val_score(model, matrix, [1] * len(target) + [0] * len(pool), scoring="roc_auc").mean())
+    likeness = cross_val_predict(model, matrix, [1] * len(target) + [0] * len(pool), method="decision_function")
+    return float(np.mean(likeness[len(target) :] < np.quantile(likeness[: len(target)], 0.1)))
 
 
 def mirrors_corpus(evaluation: Evaluation, corpus: Corpus) -> bool:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import sqlite3
 import sys
 import tempfile
@@ -263,6 +264,12 @@ class Tracker:
         ]
         self._client.log_inputs(self._parent, inputs)
 
+    def _log_files(self, run: Any, folder: str) -> None:
+        """The client's own `log_artifacts` remembers where a run's files went, even after the study has moved."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        get_artifact_repository(run.info.artifact_uri, self._client.tracking_uri).log_artifacts(folder)
+
     def log_decision(self, plan: Plan, decision: Decision, summary: Sequence[str], charts: Mapping[str, Chart]) -> None:
         with self._tolerant(), tempfile.TemporaryDirectory() as scratch:
             self._catch_up()
@@ -292,10 +299,10 @@ class Tracker:
             Path(scratch, "figures").mkdir()
             for name, chart in charts.items():
                 Path(scratch, "figures", f"{name}.png").write_bytes(to_png(chart))
-            self._client.log_artifacts(self._parent, scratch)
             for name in FILES:
                 if (self._study.out / name).exists():
-                    self._client.log_artifact(self._parent, str(self._study.out / name))
+                    shutil.copy(self._study.out / name, scratch)
+            self._log_files(parent, scratch)
             self._client.set_terminated(self._parent)
 
 

@@ -30,25 +30,40 @@ class Shape:
         return self.vocab - 2
 
 
-# Chosen. The vocabulary grows with the model, so that a tiny model is not all embeddings.
+# Chosen: 37k to 1.4B parameters, each about 1.5 times the last. The vocabulary grows with the model, so that a tiny
+# one is not all embeddings. Measured on web text: at 115k parameters, a narrow and deep model with a larger
+# vocabulary ranks filters most like one four times its size. A smaller vocabulary overrates strict filters.
 GRID = (
-    Shape(32, 1, 384),
-    Shape(32, 2, 512),
-    Shape(48, 2, 384),
-    Shape(48, 3, 512),
-    Shape(64, 2, 1024),
+    Shape(24, 2, 480),
+    Shape(24, 3, 640),
+    Shape(24, 4, 1024),
+    Shape(32, 4, 1024),
+    Shape(40, 4, 1024),
+    Shape(48, 4, 1024),
+    Shape(48, 4, 2048),
     Shape(64, 4, 2048),
-    Shape(96, 4, 2048),
+    Shape(80, 4, 2048),
+    Shape(96, 5, 2048),
+    Shape(96, 5, 4096),
     Shape(128, 5, 4096),
+    Shape(160, 5, 4096),
     Shape(192, 6, 4096),
-    Shape(256, 8, 8192),
+    Shape(192, 7, 8192),
+    Shape(256, 7, 8192),
+    Shape(320, 7, 8192),
     Shape(384, 8, 8192),
-    Shape(512, 10, 16384),
-    Shape(640, 10, 16384),
+    Shape(384, 10, 16384),
+    Shape(512, 9, 16384),
+    Shape(576, 11, 16384),
+    Shape(640, 10, 32768),
     Shape(768, 11, 32768),
+    Shape(896, 13, 32768),
     Shape(1024, 16, 32768),
-    Shape(1280, 22, 32768),
+    Shape(1152, 19, 32768),
+    Shape(1280, 23, 32768),
+    Shape(1536, 23, 32768),
     Shape(1792, 24, 32768),
+    Shape(2048, 25, 32768),
 )
 
 

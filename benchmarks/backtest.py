@@ -1,0 +1,89 @@
+"""Nine backtests on real web text: three pool sizes by three targets, at 0.46M parameters and 10M tokens.
+
+    python benchmarks/backtest.py DATA WORK [--seeds 3]
+
+DATA holds web/ and eval/ as docs/evidence.md describes. Run again, it resumes. With three seeds it takes about
+three hours on two cores.
+"""
+
+import argparse
+import gzip
+import logging
+import random
+from pathlib import Path
+
+import pandas as pd
+
+import keepline
+
+BUDGET = {"params": 458_752, "tokens": 10_000_000}
+POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3}  # a pool's tokens, as a multiple of the budget
+RESULTS = Path(__file__).with_name("results")
+
+
+def targets(data: Path) -> dict[str, dict]:
+    return {
+        "news": {"path": data / "eval" / "bbc_news.jsonl.gz"},
+        "wikitext": {"path": data / "eval" / "wiki.test.raw"},
+        "lambada": {"path": data / "eval" / "lambada_openai.jsonl", "text_field": "context"},
+    }
+
+
+def configs(data: Path, work: Path) -> dict[str, dict]:
+    """U and D are counted in the full-budget model's own vocabulary. One 32k tokenizer scores every pool."""
+    whole = {
+        "out": work / "whole",
+        "corpus": {"path": data / "web"},
+        "tokenizer": {"vocab_size": 2047},
+        "filter": {"score": {"tokens_per_char": "fit"}, "thresholds": [0.31, 0.27, 0.25, 0.235]},
+        "budget": BUDGET,
+        "eval": targets(data),
+        "sweep": {"flops": 3.6e13, "map": False, "search_again": True},
+        "audit": {"documents": 0},
+    }
+    plan = keepline.plan(whole)
+    scorer = {"tokens_per_char": plan.scored.corpus.tokenizer(plan.config.filter.score.tokenizer)}
+    lines = [
+        line
+        for file in sorted((data / "web").iterdir())
+        for line in gzip.decompress(file.read_bytes()).splitlines(True)
+    ]
+    random.Random(0).shuffle(lines)
+    made = {"whole": whole}
+    for pool, multiple in POOLS.items():
+        if multiple:
+            file = work / f"{pool}.jsonl"
+            file.write_bytes(b"".join(lines[: round(len(lines) * multiple * plan.all_arms[0].epochs)]))
+            made[pool] = whole | {
+                "out": work / pool,
+                "corpus": {"path": file},
+                "filter": whole["filter"] | {"score": scorer},
+            }
+    return made
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--seeds", type=int, default=3, help="at the full budget")
+    arguments = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("keepline").setLevel(logging.INFO)
+
+    methods, runs = [], []
+    for pool, config in configs(arguments.data.resolve(), arguments.work.resolve()).items():
+        for target in config["eval"]:
+            result = keepline.backtest(config, f"eval.{target}.weight=1", f"sweep.backtest_seeds={arguments.seeds}")
+            methods.append(
+                result.table.assign(pool=pool, target=target, best=result.best, verdict=result.outcome.verdict)
+            )
+        runs.append(pd.read_csv(config["out"] / "backtest.csv").assign(pool=pool).drop(columns=["trial", "seconds"]))
+    pd.concat(runs).to_csv(RESULTS / "backtest_runs.csv", index=False, float_format="%.6g")
+    table = pd.concat(methods).set_index(["pool", "target", "method"])
+    table.to_csv(RESULTS / "backtest.csv", float_format="%.4g")
+    print(table.to_string(), table.groupby("method")[["regret", "flops"]].mean().to_string(), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

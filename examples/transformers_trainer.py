@@ -1,0 +1,80 @@
+"""A trainer of your own: a Llama model under the transformers Trainer.
+
+In a config:  trainer: {function: examples/transformers_trainer.py:train}
+"""
+
+import math
+
+import numpy as np
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainingArguments, set_seed
+
+
+class Windows(torch.utils.data.Dataset):
+    def __init__(self, token_file: str, length: int) -> None:
+        self.windows = np.memmap(token_file, "<u2", "r").reshape(-1, length)
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        ids = torch.from_numpy(self.windows[index].astype(np.int64))
+        return {"input_ids": ids, "labels": ids}
+
+
+class InOrder(Trainer):
+    """The token file is already shuffled and repeated as the arm requires, so it is read once, in order."""
+
+    def _get_train_sampler(self, *args: object) -> torch.utils.data.Sampler:
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+@torch.inference_mode()
+def bits_per_byte(model: LlamaForCausalLM, evaluation: dict, length: int, end_token: int) -> float:
+    targets = torch.from_numpy(np.fromfile(evaluation["token_file"], "<u2").astype(np.int64))
+    targets = torch.cat([targets, targets.new_full((-len(targets) % length,), end_token)]).to(model.device)
+    inputs, nats = targets.roll(1).view(-1, length), 0.0
+    for shown, wanted in zip(inputs.split(16), targets.view(-1, length).split(16), strict=True):
+        logits = model(shown).logits.flatten(0, 1).float()
+        nats += float(
+            torch.nn.functional.cross_entropy(logits, wanted.flatten(), ignore_index=end_token, reduction="sum")
+        )
+    return nats / math.log(2) / evaluation["bytes"]
+
+
+def train(trial: dict) -> dict[str, float]:
+    set_seed(trial["seed"])
+    length, width = trial["sequence_length"], trial["width"]
+    size = LlamaConfig(
+        vocab_size=trial["vocab_size"],
+        hidden_size=width,
+        intermediate_size=8 * width // 3,
+        num_hidden_layers=trial["layers"],
+        num_attention_heads=max(1, width // 64),
+        max_position_embeddings=length,
+        use_cache=False,
+    )
+    settings = TrainingArguments(
+        output_dir=trial["folder"],
+        num_train_epochs=1,
+        per_device_train_batch_size=trial["batch_tokens"] // length,
+        learning_rate=trial["learning_rate"] or min(5e-3, 0.5 / width),
+        weight_decay=trial["weight_decay"],
+        adam_beta2=0.95,
+        warmup_steps=0.05,
+        bf16=torch.cuda.is_available(),
+        seed=trial["seed"],
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        dataloader_pin_memory=torch.cuda.is_available(),
+    )
+    trainer = InOrder(LlamaForCausalLM(size), settings, train_dataset=Windows(trial["token_file"], length))
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    metrics = {
+        name: bits_per_byte(trainer.model.eval(), one, length, trial["end_token"])
+        for name, one in trial["evaluations"].items()
+    }
+    return metrics | {"tokens_trained": trainer.state.global_step * trial["batch_tokens"]}

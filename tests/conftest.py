@@ -1,0 +1,109 @@
+import os
+import random
+from pathlib import Path
+
+# The libraries that tests call directly would otherwise report their use.
+os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.update(OMP_NUM_THREADS="1")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+from samples import read_jsonl, write_jsonl  # noqa: E402
+
+from keepline.filtering import tokenizer_files  # noqa: E402
+from keepline.sweep import ray_backend, run, worker  # noqa: E402
+from keepline.sweep.demo import write_demo  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = Path(__file__).parents[2] / "shared" / "data"
+    if not path.is_dir():
+        pytest.skip("the real data sets are not beside the checkout")
+    return path
+
+
+@pytest.fixture(scope="session")
+def mixture(tmp_path_factory):
+    return write_demo(tmp_path_factory.mktemp("demo")).parent
+
+
+@pytest.fixture(scope="session")
+def documents(mixture):
+    """Real prose and real code, with a stored `quality` that favours prose."""
+    generator, chosen = random.Random(0), []
+    for source, count in (("addresses", 200), ("code", 100)):
+        for record in generator.sample(read_jsonl(mixture / "mixture" / f"{source}.jsonl"), count):
+            quality = round(generator.gauss(3 if source == "addresses" else 1, 0.7), 3)
+            chosen.append(record | {"text": record["text"][: generator.randint(500, 2000)], "quality": quality})
+    generator.shuffle(chosen)
+    return chosen
+
+
+@pytest.fixture(scope="session")
+def held_out(mixture, tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("eval") / "held.jsonl", read_jsonl(mixture / "held_out.jsonl")[::8])
+
+
+@pytest.fixture(scope="session")
+def tokenizer_file(documents, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    texts = [document["text"] for document in documents]
+    tokenizer_files.fit(tokenizer_files.TokenizerSettings(vocab_size=2000), texts).save(str(path))
+    return str(path)
+
+
+@pytest.fixture
+def config(tmp_path, documents, tokenizer_file):
+    """A small study over two shards, ready to plan."""
+    write_jsonl(tmp_path / "data" / "a.jsonl", documents[:150])
+    write_jsonl(tmp_path / "data" / "b.jsonl.gz", documents[150:])
+    return {
+        "out": str(tmp_path / "study"),
+        "corpus": {"path": str(tmp_path / "data"), "source_field": "source"},
+        "tokenizer": tokenizer_file,
+        "budget": {"params": "37k", "tokens": "40k"},
+        "audit": {"documents": 0},
+    }
+
+
+@pytest.fixture
+def runnable(config, held_out):
+    """The same study, with a target and a trainer that only counts token pairs."""
+    return config | {
+        "filter": {"score": {"column": "quality"}, "keep": "above", "thresholds": ["65%", "20%"]},
+        "eval": {"speeches": {"path": str(held_out), "limit": 40}},
+        "trainer": {"function": f"{Path(__file__).with_name('samples.py')}:bigram_trainer"},
+        "sweep": {"map": False},
+    }
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Trials run in this process, not on Ray. The list holds every job that was launched."""
+    jobs = []
+
+    def launch(self, waiting, finished):
+        errors = []
+        for job in waiting:
+            jobs.append(job)
+            try:
+                worker.run_job(job)
+                finished(job)
+            except Exception as error:
+                errors.append(str(error))
+        return errors
+
+    monkeypatch.setattr(ray_backend.RayBackend, "launch", launch)
+    return jobs
+
+
+@pytest.fixture
+def untracked(monkeypatch):
+    """Creating an MLflow store takes seconds, so tests of other things go without."""
+    for method in ("log_trials", "log_decision"):
+        monkeypatch.setattr(run.Tracker, method, lambda *args: None)

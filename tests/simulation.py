@@ -1,0 +1,61 @@
+"""A lab whose trials are drawn from known means, to run the real search and decision thousands of times."""
+
+import numpy as np
+
+from keepline.filtering.rules import Cut, Rule
+from keepline.sweep.arms import Arm
+from keepline.sweep.budget import Budget
+from keepline.sweep.config import SweepSettings
+from keepline.sweep.decision import decide
+from keepline.sweep.evaluations import Evaluation
+from keepline.sweep.ladder import choose_ladder
+from keepline.sweep.search import Search
+from keepline.sweep.suite import Suite
+from keepline.sweep.trials import Result
+from keepline.trainers.recipe import Recipe
+from keepline.trainers.shapes import GRID
+
+# Measured on proxies of web text, in bits per byte: what a seed adds to every arm, and to each on its own.
+SHARED_NOISE, OWN_NOISE = 0.015, 0.01
+BUDGET = Budget(10**9, 2 * 10**10, 1.2e20)
+SUITE = Suite([Evaluation("news", "text", "bits_per_byte", False)], {"news": 1.0})
+
+
+def arm_of(share, pool):
+    name, rule = ("no-filter", Rule()) if share == 1 else (f"keep {share:.3g}", Rule(Cut("score", high=share)))
+    return Arm(name, rule, share, 1, 1, round(share * pool), BUDGET.tokens / (share * pool), 1)
+
+
+class SimulatedLab:
+    """`mean(trial)` is the truth."""
+
+    def __init__(self, mean, pool, seed, refine=False, noise=OWN_NOISE):
+        self.mean, self.pool, self.seed, self.refine, self.noise = mean, pool, seed, refine, noise
+        self.generator = np.random.default_rng(seed)
+
+    def train(self, trials):
+        results = []
+        for trial in trials:
+            luck = np.random.default_rng([self.seed, trial.seed, trial.rung.params]).normal(0, SHARED_NOISE)
+            value = self.mean(trial) + luck + self.generator.normal(0, self.noise)
+            diverged = bool(np.isnan(value))
+            metrics = {} if diverged else {"news": {"bits_per_byte": value}}
+            results.append(Result(trial, metrics, trial.rung.tokens, trial.unique_tokens, diverged))
+        return results
+
+    def room(self, arm, rung):
+        return np.inf
+
+    def at_share(self, like, share, known):
+        return arm_of(share, self.pool) if self.refine and like.rule.cut else None
+
+    def control(self, like):
+        return Arm("random", Rule(Cut("control", high=0.5)), like.share, 1, 1, like.unique_tokens, like.epochs, 1)
+
+
+def study(mean, seed=0, pool=1e13, shares=(1, 0.85, 0.7, 0.5, 0.3), refine=False, noise=OWN_NOISE, **settings):
+    sweep = SweepSettings.model_validate({"map": False, "flops": 1e15} | settings)
+    arms = [arm_of(share, pool) for share in shares]
+    ladder = choose_ladder(BUDGET, len(arms), sweep, Recipe(), GRID, 0)
+    results = Search(arms, ladder, sweep, SUITE, SimulatedLab(mean, pool, seed, refine, noise)).run()
+    return decide(results, SUITE, ladder, BUDGET), results, ladder

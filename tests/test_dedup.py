@@ -1,0 +1,97 @@
+import random
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import read_jsonl, token_counts, write_jsonl
+
+import keepline
+from keepline.filtering import repeats
+from keepline.filtering.ngrams import split_words
+from keepline.filtering.workers import LocalWorkers
+
+
+@given(st.lists(st.text("ab \n,É“é" + "x" * 3, max_size=60), max_size=4), st.integers(1, 7))
+def test_ngram_hashes_are_equal_exactly_when_their_words_are(texts, n):
+    grams = [
+        tuple(words[at : at + n])
+        for text in texts
+        for words in [re.findall(r"\w+", text.lower())]
+        for at in range(len(words) - n + 1)
+    ]
+    hashes = split_words(texts).ngrams(n)[0].tolist()
+    assert len(hashes) == len(grams)
+    assert len(set(hashes)) == len(set(grams)) == len(set(zip(hashes, grams, strict=True)))
+
+
+def test_unspaced_scripts_split_by_character_and_long_words_differ_to_their_end():
+    assert split_words(["日本語です。ok", "한국어 말"]).counts.tolist() == [6, 2]
+    assert len(set(split_words(["a" * 40 + "b " + "a" * 40 + "c " + "a" * 41]).hashes)) == 3
+
+
+def test_repeats_across_partitions_match_a_dictionary(tmp_path, monkeypatch):
+    monkeypatch.setattr(repeats, "PARTITION_ROWS", 100)
+    generator = np.random.default_rng(0)
+    shards = [
+        (generator.integers(400, size=size).astype(np.uint64), generator.random(size)) for size in (300, 0, 500, 1)
+    ]
+
+    def emit(shard):
+        for part in np.array_split(np.arange(len(shard[0])), 3):
+            keys = shard[0][part]
+            yield repeats.Keyed(keys, keys, shard[1][part], keys, part)
+
+    files = repeats.find_repeats(emit, shards, 801, tmp_path, LocalWorkers())
+    best = {}
+    for keys, ranks in shards:
+        for key, rank in zip(keys, ranks, strict=True):
+            best[key] = min(rank, best.get(key, 1))
+    for file, (keys, ranks) in zip(files, shards, strict=True):
+        assert np.load(file).tolist() == [at for at, key in enumerate(keys) if ranks[at] > best[key]]
+
+
+def test_each_kind_is_an_arm_and_near_copies_go(config, documents, tmp_path):
+    long = [one for one in documents if len(one["text"].split()) > 200][:30]
+    near = [one | {"text": one["text"] + " Share this page"} for one in long]
+    halves = [{"text": one["text"][:400] + other["text"][-700:]} for one, other in zip(long, long[1:], strict=False)]
+    write_jsonl(tmp_path / "data" / "c.jsonl", [*documents[:10], *near, *halves])
+    plan = keepline.plan(config, "corpus.dedup=[exact, none, near]", "filter.thresholds=[]")
+    assert {arm.id: arm.documents for arm in plan.all_arms} == {
+        "no-filter": 359,
+        "no-filter dedup none": 369,
+        "no-filter dedup near": pytest.approx(329, abs=1),
+    }
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_substring_dedup_leaves_no_long_repeat_and_records_its_cuts(config, tokenizer_file, tmp_path, suffix):
+    import pandas as pd
+
+    generator = random.Random(0)
+
+    def words(count):
+        return " ".join("".join(generator.choices("abcdé", k=5)) for _ in range(count))
+
+    footer, short = words(60), words(40)
+    records = [{"id": str(index), "text": f"{words(30)} {footer}\n{words(3)} {short} {words(2)}"} for index in range(6)]
+    file = tmp_path / f"pages{suffix}"
+    write_jsonl(file, records) if suffix == ".jsonl" else pd.DataFrame(records).to_parquet(file)
+    config["corpus"] = {"path": str(file), "dedup": "substring"}
+
+    export = keepline.export(config, "export.threshold=100%")
+
+    kept_file = export.folder / "kept" / file.name
+    kept = (
+        [one["text"] for one in read_jsonl(kept_file)]
+        if suffix == ".jsonl"
+        else list(pd.read_parquet(kept_file)["text"])
+    )
+    assert sum(footer in text for text in kept) == 1
+    assert all(short in text for text in kept)
+    assert sum(token_counts(tokenizer_file, kept)) == keepline.plan(config).all_arms[0].unique_tokens
+    for line in read_jsonl(*(export.folder / "cuts").iterdir()):
+        index, (cut,) = line.get("line", line.get("row")) - 1, line["cuts"]
+        left = kept[index].encode()
+        assert left[: cut["start"]] + cut["text"].encode() + left[cut["start"] :] == records[index]["text"].encode()

@@ -1,0 +1,86 @@
+import base64
+import json
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import read_jsonl, scores_of, token_counts, write_jsonl
+from tokenizers import Tokenizer
+
+import keepline
+from keepline.filtering import encoders, tokenizer_files
+from keepline.filtering.encoders import load_encoder
+
+KINDS = {
+    "bpe": {},
+    "lowercased bpe": {"lowercase": True},
+    "wordpiece": {"model": "wordpiece"},
+    "lowercased wordpiece": {"model": "wordpiece", "lowercase": True},
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def fitted(request, documents, tmp_path_factory):
+    settings = tokenizer_files.TokenizerSettings(vocab_size=1500, **KINDS[request.param])
+    path = str(tmp_path_factory.mktemp("fitted") / "tokenizer.json")
+    tokenizer_files.fit(settings, [one["text"] for one in documents] + list(encoders.PROBES) * 20).save(path)
+    return path
+
+
+def test_the_fast_path_is_taken_and_agrees_on_real_text(fitted, documents):
+    texts = [one["text"] for one in documents]
+    assert load_encoder(fitted).encode(texts)[1].tolist() == token_counts(fitted, texts)
+    assert load_encoder(fitted).fast
+
+
+def test_it_agrees_on_many_languages(fitted, shared):
+    texts = [one["text"] for one in read_jsonl(shared / "other" / "wikipedia_multilingual.jsonl.gz")]
+    assert load_encoder(fitted).encode(texts)[1].tolist() == token_counts(fitted, texts)
+
+
+@given(st.lists(st.text(st.characters(exclude_categories=["Cs"])) | st.text("ab 'sT\n\t1.é"), max_size=5))
+def test_it_agrees_on_any_text(fitted, texts):
+    texts = ["padding, so that the spot check looks elsewhere " * 9, *texts]
+    assert load_encoder(fitted).encode(texts)[1].tolist() == token_counts(fitted, texts)
+
+
+def test_a_fast_encoder_that_disagrees_is_dropped(tokenizer_file):
+    encoder = encoders.Encoder(tokenizer_file)
+    encoder.fast = lambda texts, encoded: (np.zeros(len(texts), np.uint32), np.ones(len(texts), np.int64))
+    assert encoder.encode(["several words here"])[1].tolist() == token_counts(tokenizer_file, ["several words here"])
+
+
+def test_a_long_document_is_encoded_in_parts_to_the_same_tokens(fitted, documents, monkeypatch):
+    monkeypatch.setattr(encoders, "PART_CHARS", 100)
+    text = "\n".join(one["text"] for one in documents[:20])
+    assert load_encoder(fitted).encode_slowly([text])[1].tolist() == token_counts(fitted, [text])
+
+
+def test_truncation_and_padding_in_the_file_do_not_change_counts(config, tokenizer_file, tmp_path):
+    tokenizer = Tokenizer.from_file(tokenizer_file)
+    tokenizer.enable_truncation(16)
+    tokenizer.enable_padding(length=16)
+    tokenizer.save(str(tmp_path / "clipped.json"))
+    clipped = keepline.plan(config, f"tokenizer={tmp_path / 'clipped.json'}")
+    assert clipped.all_arms[0].unique_tokens == keepline.plan(config).all_arms[0].unique_tokens
+
+
+def test_unknown_or_deleted_text_does_not_lower_a_score(config, fitted, documents, tmp_path):
+    prose = next(one["text"] for one in documents if one["source"] == "addresses").strip()
+    junk = base64.b32encode(random.Random(0).randbytes(200)).decode()
+    texts = [prose, junk, "ᚠᚢᚦᚨᚱᚲ" * 30, prose + "\x01\u0301" * 900, prose + " " * 2000 + "x", "\u0301" * 50]
+    config["corpus"] = {"path": str(write_jsonl(tmp_path / "odd.jsonl", [{"text": text} for text in texts]))}
+    scores = scores_of(keepline.plan(config, f"tokenizer={fitted}"))
+    lossless = json.dumps(load_encoder(fitted).spec["pre_tokenizer"]).count("ByteLevel")
+    assert min(scores[[1, 2, 5]]) > 2 * scores[0]
+    assert scores[3] >= scores[0]
+    assert lossless or scores[4] >= scores[0]
+
+
+def test_a_shrunken_vocabulary_is_the_one_that_a_smaller_fit_gives(tokenizer_file, documents):
+    texts = [one["text"] for one in documents]
+    small = tokenizer_files.fit(tokenizer_files.TokenizerSettings(vocab_size=501), texts)
+    ids, _ = load_encoder(tokenizer_files.shrink(tokenizer_file, 500)).encode(texts[:1])
+    assert ids.tolist() == small.encode(texts[0]).ids

@@ -1,0 +1,199 @@
+import math
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keepline.trainers import hardware, loop, objectives
+from keepline.trainers.finetune import matthews, score_finetuned
+from keepline.trainers.head_loss import head_gradients
+from keepline.trainers.likelihood import log_likelihoods, score_text
+from keepline.trainers.optimizers import Muon
+from keepline.trainers.recipe import Recipe
+from keepline.trainers.shapes import GRID, Shape
+from keepline.trainers.stream import Feed, Pool, Stream
+from keepline.trainers.tasks import Example, FinetuneTask, TextTask
+
+SHAPE = Shape(32, 1, 64)
+CPU = hardware.Hardware(torch.device("cpu"), torch.float32, can_compile=False)
+
+
+def numbered_pool(lengths, keep=slice(None), families=None):
+    """Every token is its own position, so what was read can be traced."""
+    lengths, keys = np.array(lengths), np.arange(len(lengths), dtype=np.uint64)
+    starts, families = np.cumsum(lengths) - lengths, keys if families is None else np.array(families, np.uint64)
+    return Pool(np.arange(lengths.sum(), dtype=np.uint16), starts[keep], lengths[keep], keys[keep], families[keep])
+
+
+def counting_feed(tokens=16_384):
+    """Text in which each token follows from the one before."""
+    pool = numbered_pool([500] * 20)
+    pool = Pool(pool.tokens * 7 % 61, pool.starts, pool.lengths, pool.keys, pool.families)
+    return Feed([(Stream(pool, 8000, 256, 0), tokens)])
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=30), st.floats(0.01, 1), st.integers(1, 40), st.integers(0, 5))
+def test_each_epoch_visits_each_chosen_token_once(lengths, share, span, seed):
+    unique = math.ceil(share * sum(lengths))
+    feed = Feed([(Stream(numbered_pool(lengths), unique, span, seed), 3 * unique)])
+    epochs = feed.read(0, 3 * unique).reshape(3, unique)
+    assert len(set(epochs[0])) == unique
+    assert set(epochs[0]) == set(epochs[1]) == set(epochs[2])
+    assert feed.read(unique // 2, unique).tolist() == epochs.ravel()[unique // 2 :][:unique].tolist()
+
+
+def test_arms_share_their_spans_and_seeds_do_not():
+    def seen(keep, seed):
+        return Feed([(Stream(numbered_pool([100] * 400, keep), 8000, 50, seed), 8000)]).read(0, 8000).tolist()
+
+    everything, even, other_seed = seen(slice(None), 0), seen(slice(0, None, 2), 0), seen(slice(None), 1)
+    assert [token for token in even if token in set(everything)] == [
+        token for token in everything if token // 100 % 2 == 0
+    ]
+    assert len(set(everything) & set(other_seed)) < 0.3 * 8000
+
+
+def test_a_shrunken_pool_keeps_near_duplicates_together():
+    pool = numbered_pool([50] * 400, families=np.arange(400) // 2)
+    tokens = Feed([(Stream(pool, 2000, 50, 0), 2000)]).read(0, 2000)
+    assert set(Counter(tokens // 100).values()) == {100}
+
+
+@pytest.mark.parametrize("shape", GRID[:8])
+def test_the_grid_counts_every_parameter(shape):
+    assert sum(parameter.numel() for parameter in loop.build_model(shape, Recipe(), 0).parameters()) == shape.params
+
+
+def test_chunked_loss_equals_autograd():
+    hidden, weight = torch.randn(700, 8, requires_grad=True), torch.randn(3000, 8, requires_grad=True)
+    targets = torch.randint(3000, (700,))
+    loss = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    loss.backward()
+    for got, expected in zip(head_gradients(hidden, weight, targets), (loss, hidden.grad, weight.grad), strict=True):
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_muon_equals_torchs():
+    torch.manual_seed(0)
+    start = [torch.randn(shape) for shape in ((24, 8), (24, 8), (8, 16))]
+    ours, theirs = ([torch.nn.Parameter(matrix.clone()) for matrix in start] for _ in range(2))
+    optimizers = Muon(ours, 0.02, 0.1, torch.float32), torch.optim.Muon(theirs, lr=0.02, weight_decay=0.1)
+    for _ in range(3):
+        for mine, other in zip(ours, theirs, strict=True):
+            mine.grad = torch.randn_like(mine)
+            other.grad = mine.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for mine, other, before in zip(ours, theirs, start, strict=True):
+        assert (mine - other).norm() < 0.03 * (other - before).norm()
+
+
+@pytest.mark.parametrize(
+    "recipe", [Recipe(), Recipe(optimizer="adamw", weight_decay=0.1), Recipe("mlm", sequence_length=16)]
+)
+def test_it_learns_and_a_seed_fixes_the_result(recipe):
+    first, again, other = (loop.train(counting_feed(), SHAPE, recipe, seed, CPU) for seed in (0, 0, 1))
+    assert first.tokens == 16_384 and not first.diverged
+    assert first.curve == again.curve != other.curve
+    task = TextTask(counting_feed().read(0, 2000), 2000)
+    assert score_text(first.model, task, CPU)["bits_per_byte"] < math.log2(61) * (
+        0.8 if recipe.objective == "mlm" else 0.2
+    )
+
+
+def test_gradient_accumulation_changes_nothing(monkeypatch):
+    whole = loop.train(counting_feed(2048), SHAPE, Recipe(batch_tokens=512), 0, CPU)
+    monkeypatch.setattr(hardware.Hardware, "micro_tokens", 192)
+    parts = loop.train(counting_feed(2048), SHAPE, Recipe(batch_tokens=512), 0, CPU)
+    assert np.array(parts.curve) == pytest.approx(np.array(whole.curve), rel=1e-3)
+
+
+def test_bf16_learns_too():
+    machine = hardware.Hardware(torch.device("cpu"), torch.bfloat16, can_compile=False)
+    assert loop.train(counting_feed(4096), SHAPE, Recipe(), 0, machine).curve[-1][1] < 1.5
+
+
+def test_a_trial_continues_from_its_checkpoint_as_if_unbroken(tmp_path):
+    unbroken = loop.train(counting_feed(4096), SHAPE, Recipe(), 0, CPU)
+
+    class Failing(Feed):
+        def read(self, offset, count):
+            if offset not in allowed:
+                raise KeyboardInterrupt
+            return super().read(offset, count)
+
+    allowed = range(2048)
+    with pytest.raises(KeyboardInterrupt):
+        loop.train(
+            Failing(counting_feed(4096).phases), SHAPE, Recipe(), 0, CPU, tmp_path / "c.pt", checkpoint_seconds=0
+        )
+    allowed = range(2048, 4096)
+    assert (
+        loop.train(Failing(counting_feed(4096).phases), SHAPE, Recipe(), 0, CPU, tmp_path / "c.pt").curve
+        == unbroken.curve
+    )
+
+
+def test_divergence_is_reported():
+    assert loop.train(counting_feed(4096), SHAPE, Recipe(learning_rate=1e30), 0, CPU).diverged
+
+
+def test_an_untrained_model_costs_log2_of_the_vocabulary_per_token():
+    tokens = np.array([*range(50), SHAPE.end_token] * 30, np.uint16)
+    for objective in ("causal", "mlm"):
+        model = loop.build_model(SHAPE, Recipe(objective), 0)
+        assert score_text(model, TextTask(tokens, 3000), CPU)["bits_per_byte"] == pytest.approx(6 * 1500 / 3000)
+
+
+def test_masking_follows_the_recipe():
+    tokens = torch.randint(60, (128 * 200,))
+    problem = objectives.masked(tokens, SHAPE, 128, seed=0)
+    assert problem.targets.shape == (200, 32)
+    assert (problem.inputs == SHAPE.mask_token).float().mean() == pytest.approx(0.25 * 0.8, abs=0.01)
+    assert torch.equal(problem.inputs.scatter(1, problem.positions, problem.targets).flatten(), tokens)
+
+
+@pytest.mark.parametrize("objective", ["causal", "mlm"])
+def test_batched_likelihoods_equal_a_token_at_a_time(objective):
+    model = loop.train(counting_feed(2048), SHAPE, Recipe(objective, sequence_length=32), 0, CPU).model
+    requests = [([1, 8, 15], [22, 29]), ([], [5, 12, 9]), (list(range(20)), [3])]
+    totals, _ = log_likelihoods(model, requests, CPU)
+    for (context, answer), total in zip(requests, totals, strict=True):
+        whole, expected = [*(context or [SHAPE.end_token]), *answer], 0.0
+        for at in range(len(whole) - len(answer), len(whole)):
+            shown = whole[:at] if model.causal else [*whole[:at], SHAPE.mask_token, *whole[at + 1 :]]
+            with torch.no_grad():
+                expected += float(
+                    model.head(model(torch.tensor([shown]))[0, at - model.causal]).log_softmax(0)[whole[at]]
+                )
+        assert total == pytest.approx(expected, abs=1e-4)
+
+
+def test_fine_tuning_learns_a_pair_task():
+    generator = np.random.default_rng(0)
+
+    def example(label):
+        return Example(
+            [generator.integers(30, size=5).tolist(), [40 + label, *generator.integers(30, size=label + 2)]], label
+        )
+
+    task = FinetuneTask([example(n % 2) for n in range(400)], [example(n % 2) for n in range(50)], 2)
+    assert score_finetuned(loop.build_model(SHAPE, Recipe("mlm"), 0), task, 0, CPU)["accuracy"] > 0.9
+
+
+def test_matthews_equals_scikit_learns():
+    from sklearn.metrics import matthews_corrcoef
+
+    truth, predicted = np.random.default_rng(0).integers(3, size=(2, 200))
+    assert matthews(truth, predicted, 3) == pytest.approx(matthews_corrcoef(truth, predicted))
+
+
+def test_trainers_import_without_ray_mlflow_or_datasets():
+    script = "import sys, keepline.trainers.loop, keepline.trainers.evaluate\n"
+    script += "print({'ray', 'mlflow', 'datasets'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -61,8 +61,9 @@ def _gigatoken(spec: dict[str, Any], reference: Tokenizer) -> Encode:
     def encode(texts: Sequence[str], encoded: Sequence[bytes]) -> Encoded:
         if folds:
             encoded = [_NON_ASCII.sub(lambda run: fold(run[0]), text).encode().lower() for text in texts]
-        layout = fast.encode_batch(list(encoded)).layout
-        return layout.content.data, np.diff(layout.offsets.data)
+        # Its batch call is no faster on one core, and imports a library that takes most of a second to load.
+        parts = list(map(fast.encode, encoded))
+        return np.concatenate(parts), np.fromiter(map(len, parts), np.int64, len(parts))
 
     return encode
 

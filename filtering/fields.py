@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -66,8 +67,9 @@ def number(value: Any) -> float:
         text = value.strip().replace("\u2212", "-")
         if text.lower() in _BLANKS:
             return math.nan
-        return float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
-    raise ValueError(value)
+        with suppress(ValueError):
+            return float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
+    raise ValueError(f"{str(value)[:60]!r} is not a number written like 1234.5")
 
 
 def leaves(record: dict[str, Any], prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:

@@ -1,10 +1,14 @@
 """Vega-Lite charts. The report draws them in the browser, and MLflow gets the same ones as images."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
 import numpy as np
+from platformdirs import user_cache_path
 
+from keepline.filtering.store import write_text
 from keepline.filtering.yields import Distribution
 from keepline.sweep.arms import Arm
 from keepline.sweep.budget_map import BudgetMap
@@ -247,7 +251,13 @@ def to_png(chart: Chart) -> bytes:
 
 
 def runtime() -> str:
-    """Vega, Vega-Lite and their embedder as one script that needs no network."""
+    """Vega, Vega-Lite and their embedder as one script. It takes two seconds to make, so it is cached."""
+    cached = user_cache_path("keepline") / f"vega-{metadata.version('vl-convert-python')}.js"
+    with suppress(OSError):
+        return cached.read_text(encoding="utf-8")
     import vl_convert
 
-    return vl_convert.javascript_bundle()
+    script = vl_convert.javascript_bundle()
+    with suppress(OSError):
+        write_text(cached, script)
+    return script

@@ -3,6 +3,7 @@
 import copy
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
@@ -17,6 +18,9 @@ from keepline.sweep.config import Config
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 MAX_VALUES = 200_000
+
+_SECRET_FLAG = re.compile(r"--?[\w-]*(token|password|secret|key)", re.I)
+_SECRET_VALUE = re.compile(r"((?:token|password|secret|key)=)\S+", re.I)
 
 Model = TypeVar("Model", bound=BaseModel)
 Source = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -139,6 +143,20 @@ def load_config(source: Source, overrides: Iterable[str] = ()) -> Config:
     return validated(Config, overridden(values, overrides), base, name)
 
 
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_credentials(item) for key, item in value.items()}
+    if isinstance(value, list):
+        flags = [isinstance(item, str) and _SECRET_FLAG.fullmatch(item) for item in ["", *value]]
+        return ["***" if flag else _without_credentials(item) for flag, item in zip(flags, value, strict=False)]
+    return _SECRET_VALUE.sub(r"\1***", redact(value)) if isinstance(value, str) else value
+
+
+def public_settings(config: Config, **dump_options: Any) -> dict[str, Any]:
+    """The settings without the credentials that a URL or a trainer's command may hold."""
+    return _without_credentials(config.model_dump(mode="json", **dump_options))
+
+
 def as_yaml(config: Config) -> str:
-    """The settings that differ from the defaults, without credentials."""
-    return redact(yaml.safe_dump(config.model_dump(mode="json", exclude_unset=True), sort_keys=False, width=1000))
+    """The settings that the user gave."""
+    return yaml.safe_dump(public_settings(config, exclude_unset=True), sort_keys=False, width=1000)

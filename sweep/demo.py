@@ -23,12 +23,12 @@ corpus:
   path: mixture
   source_field: source
 budget:
-  params: 120k
-  tokens: 2.4M
+  params: 300k
+  tokens: 3M
 eval:
   addresses: held_out.jsonl
 sweep:
-  flops: 1.2e13
+  flops: 6e12
 """
 
 

@@ -127,7 +127,7 @@ def fit_runs(path: str, settings: FitSettings) -> Fit:
     )
     rungs = sorted((rung for rung, count in raced.items() if count > 1), key=lambda rung: -rung.flops)
     summary = [about_point(point), f"Its law misses a typical run by {percent(budget_map.law.error)}."]
-    summary += [f"{blank:,} rows have no {settings.metric} and were left out."] * bool(blank)
+    summary += [f"{blank:,} rows have no finite {settings.metric} and were left out."] * bool(blank)
     if not rungs:
         opening = f"The verdict is unresolved: no two arms share a size at the epochs of {short(budget.tokens)} tokens."
         return Fit(budget_map.arms, budget, None, budget_map, point, [opening, *summary])

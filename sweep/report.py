@@ -69,6 +69,11 @@ def _charts(
     return drawn
 
 
+def origin_of(plan: Plan) -> dict[str, Any]:
+    """What it takes to reproduce a result."""
+    return {"config": as_yaml(plan.config), "versions": {package: metadata.version(package) for package in PACKAGES}}
+
+
 def _render(**values: Any) -> str:
     def shown(value: Any) -> Any:
         return printable(value) if type(value) is str else value
@@ -96,8 +101,6 @@ def publish(study: Study, plan: Plan) -> tuple[Plan, dict[str, charts.Chart]]:
         (study.out / "audit.csv").unlink(missing_ok=True)
     drawn = _charts(plan, fitted, decision, sweep and sweep["race"])
     steps, own_step = _budget_steps(plan, fitted, decision)
-    versions = {package: metadata.version(package) for package in PACKAGES}
-    runtime = plan.scored.corpus.remembered(f"vega-{metadata.version('vl-convert-python')}", charts.runtime)
     page = _render(
         name=study.out.name,
         plan=plan,
@@ -110,9 +113,8 @@ def publish(study: Study, plan: Plan) -> tuple[Plan, dict[str, charts.Chart]]:
         charts=drawn,
         steps=steps,
         own_step=own_step,
-        config=as_yaml(plan.config),
-        versions=versions,
-        runtime=runtime.replace("</script", "<\\/script").replace("<!--", "\\x3C!--"),
+        origin=sweep["origin"] if decision else origin_of(plan),
+        runtime=charts.runtime().replace("</script", "<\\/script").replace("<!--", "\\x3C!--"),
     )
     write_text(study.out / "report.html", page)
     return replace(plan, audit=audit), drawn

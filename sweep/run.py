@@ -21,7 +21,7 @@ from keepline.sweep.ladder import Ladder
 from keepline.sweep.plan import Plan, make_plan
 from keepline.sweep.progress import Progress, log
 from keepline.sweep.ray_backend import RayBackend
-from keepline.sweep.report import publish
+from keepline.sweep.report import origin_of, publish
 from keepline.sweep.search import Search, first_trials
 from keepline.sweep.sentences import summarise
 from keepline.sweep.study import Study, locked_study
@@ -150,6 +150,7 @@ def _record(study: Study, outcome: Outcome, suite: Suite) -> None:
         "evaluations": [evaluation.key for evaluation in suite.evaluations],
         "trials": [result.trial.to_json() for result in results],
         "race": shown,
+        "origin": origin_of(plan),
     }
     write_json(study.out / "sweep.json", sweep)
     if outcome.budget_map:

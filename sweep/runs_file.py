@@ -40,10 +40,12 @@ def _run(cells: dict[str, str], metric: str, pool_tokens: float | None) -> Run |
     def cell(column: str) -> str:
         return next((cells[name].strip() for name in COLUMNS[column] if name in cells), "")
 
-    if math.isnan(value := number(cells.get(metric, ABSENT))):
+    if not math.isfinite(value := number(cells.get(metric, ABSENT))):
         return None
     share = parse_share(cell("yield").replace(",", ".")) if cell("yield") else None
     threshold = None if cell("threshold").lower() in NO_THRESHOLD else number(cell("threshold"))
+    if threshold is not None and not math.isfinite(threshold):
+        raise ValueError(f"the threshold is {cell('threshold')!r}; give a number, or leave it empty for no filter")
     if not cell("unique_tokens") and not (share and pool_tokens):
         raise ValueError("it has no unique_tokens; add them, or give a yield column and pool_tokens=SIZE")
     unique = parse_quantity(cell("unique_tokens")) if cell("unique_tokens") else (share or 1) * (pool_tokens or 0)

@@ -20,7 +20,7 @@ from keepline.filtering.errors import InputError, printable, redact
 from keepline.filtering.store import digest
 from keepline.sweep.charts import Chart, to_png
 from keepline.sweep.config import Config
-from keepline.sweep.config_file import as_yaml
+from keepline.sweep.config_file import as_yaml, public_settings
 from keepline.sweep.decision import Decision
 from keepline.sweep.effective_data import effective
 from keepline.sweep.evaluations import Evaluation
@@ -99,7 +99,7 @@ def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
         elif value not in (None, []):
             yield (
                 f"{prefix}{_name(key)}",
-                redact(str(value[0] if isinstance(value, list) and len(value) == 1 else value))[:6000],
+                str(value[0] if isinstance(value, list) and len(value) == 1 else value)[:6000],
             )
 
 
@@ -187,7 +187,7 @@ class Tracker:
                 client.set_terminated(run.info.run_id, "KILLED")
 
         excluded = {"out": True, "ray": True, "mlflow": True, "export": True, "audit": True, "sweep": {"search_again"}}
-        params = dict(_flattened(config.model_dump(mode="json", exclude=excluded)))  # type: ignore[arg-type]
+        params = dict(_flattened(public_settings(config, exclude=excluded)))
         # A path is not part of the set-up, so a study that has moved keeps its run.
         stable = {key: value for key, value in params.items() if "/" not in value}
         setup = digest(stable, self._plan.question_key, [evaluation.key for evaluation in self._evaluations])

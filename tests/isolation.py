@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
-_SET_UP = "ip link set lo up && ip link add a type veth peer name b && " + " && ".join(
+_SET_UP = "ip link set lo up && ip link add ve0 type veth peer name ve1 && " + " && ".join(
     f"ip address add {address}/24 dev {name} && ip link set {name} up"
-    for address, name in zip(ADDRESSES, "ab", strict=True)
+    for address, name in zip(ADDRESSES, ("ve0", "ve1"), strict=True)
 )
 
 

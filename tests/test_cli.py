@@ -7,7 +7,7 @@ import yaml
 from samples import write_jsonl
 
 from keepline.cli import main
-from keepline.sweep.config_file import load_config, ready_configs
+from keepline.sweep.config_file import as_yaml, load_config, ready_configs
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def file(config, tmp_path):
         ("corpus.total_tokens=15T", "set unique_share"),
         ("filter.score={column: quality}", "say which side to keep"),
         ("filter={score: {column: qualty}, keep: above}", "has a score for 'qualty'"),
-        ("filter={score: {column: source}, keep: above}", "line 1: 'source' is"),
+        ("filter={score: {column: source}, keep: above}", "line 1: 'source' is no score"),
         ("filter.score=quality", "{column: quality}"),
         ("filter.score={fasttext: {modle: m}}", "did you mean filter.score.model?"),
         ("filter.thresholds=0,25", "neither a score"),
@@ -95,6 +95,10 @@ def test_users_text_stays_text_in_the_terminal(file, capsys, documents, tmp_path
 def test_credentials_are_never_shown(file, capsys):
     assert main(["plan", file, "corpus.path=nosuch://me:hunter2@localhost/x.jsonl?sig=hunter2"]) == 2
     assert "hunter2" not in capsys.readouterr().err
+    shown = as_yaml(
+        load_config(file, ["trainer.command=[env, HF_TOKEN=hunter2, go, --api-key, hunter2, --tokens, '{tokens}']"])
+    )
+    assert "hunter2" not in shown and "{tokens}" in shown
 
 
 @pytest.mark.parametrize("name", ready_configs())

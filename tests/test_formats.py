@@ -50,6 +50,11 @@ FORMS = {
     "array.json": lambda records: b"\xef\xbb\xbf " + json.dumps(records, indent=2).encode(),
     "a.parquet": parquet,
     "a.csv": table,
+    "array.jsonl": lambda records: json.dumps(records).encode(),
+    "spaced.csv": lambda records: "".join(
+        ", ".join('"{}"'.format(str(cell).replace('"', '""')) for cell in row) + "\n"
+        for row in [records[0], *(record.values() for record in records)]
+    ).encode(),
     "a.tsv": lambda records: table(records, "\t"),
     "excel.csv": lambda records: table(
         records, ";", "\ufeffMy corpus;;\r\n;;\r\n", str.upper, lambda x: f"{x:.4f}".replace(".", ",")

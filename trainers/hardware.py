@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 # Measured: compiling takes about 35 s cold and 5 s from its cache, and saves a third of a CPU step.
-COMPILE_FROM_FLOPS = 1e12
+COMPILE_FROM_TOKENS = 1_000_000
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from keepline.trainers import objectives
-from keepline.trainers.hardware import COMPILE_FROM_FLOPS, Hardware
+from keepline.trainers.hardware import COMPILE_FROM_TOKENS, Hardware
 from keepline.trainers.head_loss import head_gradients
 from keepline.trainers.model import Transformer
 from keepline.trainers.optimizers import build_optimizers
@@ -47,9 +47,9 @@ def _forward(model: Transformer, inputs: Tensor) -> Tensor:
     return model.forward(inputs)
 
 
-def _choose_forward(hardware: Hardware, flops: float) -> Forward:
+def _choose_forward(hardware: Hardware, tokens: int) -> Forward:
     """Compiled code is cached by shape on `_forward`, so a worker's later trials reuse it."""
-    if hardware.can_compile and flops >= COMPILE_FROM_FLOPS:
+    if hardware.can_compile and tokens >= COMPILE_FROM_TOKENS:
         torch._dynamo.config.recompile_limit = 64
         torch._dynamo.config.suppress_errors = True  # a compiler without Python's headers means eager, not failure
         return torch.compile(_forward, dynamic=False)
@@ -107,7 +107,7 @@ def train(
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         losses, done = state["losses"], state["done"]
 
-    forward = _choose_forward(hardware, 6 * shape.params * feed.tokens)
+    forward = _choose_forward(hardware, feed.tokens)
     saved_at = time.monotonic()
     while done < steps:
         tokens = torch.from_numpy(feed.read(done * batch, batch).astype(np.int64))

@@ -44,7 +44,7 @@ def _find_header(top: list[str], shard: Shard, column: str) -> tuple[int, str]:
 
 
 def _entries(
-    source: Iterable[str], header: list[str], delimiter: str, number: int, name: str
+    source: Iterable[str], header: list[str], delimiter: str, spaced: bool, number: int, name: str
 ) -> Iterator[tuple[dict[str, Any] | Broken, str, int]]:
     consumed: list[str] = []
 
@@ -54,7 +54,7 @@ def _entries(
             yield line
 
     try:
-        for cells in csv.reader(tapped(), delimiter=delimiter, strict=True):
+        for cells in csv.reader(tapped(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
             raw, place = "".join(consumed), number
             number += len(consumed)
             consumed.clear()
@@ -86,5 +86,6 @@ def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
             csv.writer(row, delimiter=delimiter).writerow(record.get(name, "") for name in header)
             return row.getvalue()
 
-        entries = _entries(chain(top[index + 1 :], source), header, delimiter, index + 2, shard.name)
+        spaced = f"{delimiter} " in top[index]  # then the space belongs to the separator, not to the text
+        entries = _entries(chain(top[index + 1 :], source), header, delimiter, spaced, index + 2, shard.name)
         yield from in_blocks(entries, frame=Frame(head=top[index]), render=render)

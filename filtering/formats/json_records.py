@@ -83,7 +83,7 @@ def _array_entries(buffer: str, file: IO[str], name: str) -> Iterator[Entry]:
 def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
     with open_text(shard.urls[0]) as file:
         start = file.read(256)
-        if shard.kind == ".json" and start.lstrip().startswith("["):
+        if re.match(r"\s*\[\s*[{\]]", start):
             entries = _array_entries(start.lstrip()[1:], file, shard.name)
             yield from in_blocks(entries, unit="record", frame=Frame("[\n", ",\n", "\n]\n"), render=json.dumps)
         else:

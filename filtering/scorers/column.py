@@ -23,8 +23,8 @@ def read_scores(batch: Batch, values: list[Any], name: str) -> Scores:
         value = values[index]
         try:
             scores[index] = _mean_of_spans(value) if isinstance(value, list) else number(value)
-        except (ValueError, TypeError, OverflowError):
-            batch.reject(index, f"{name!r} is {str(value)[:60]!r}, which is not a number written like 1234.5")
+        except (ValueError, TypeError, OverflowError) as error:
+            batch.reject(index, f"{name!r} is no score ({error})")
     return scores
 
 

@@ -1,0 +1,117 @@
+"""Every scorer in one real sweep on web text, and a small backtest of the trained classifier.
+
+python benchmarks/scorers.py DATA WORK [sweep] [backtest]
+"""
+
+import gzip
+import json
+import logging
+import math
+import random
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import keepline
+
+
+def letters(text: str) -> float:
+    return sum(map(str.isalpha, text)) / len(text)
+
+
+def records_in(*files: Path) -> list[dict]:
+    return [json.loads(line) for file in files for line in gzip.decompress(file.read_bytes()).splitlines()]
+
+
+def write_models(web: list[dict], wikipedia: list[dict], work: Path) -> None:
+    """A fastText classifier of Wikipedia against the web, and a word-frequency model of Wikipedia for KenLM."""
+    classes = {"hq": wikipedia[:1500], "cc": web[-1500:]}
+    lines = [
+        f"__label__{label} {' '.join(one['text'][:2000].split())}\n"
+        for label, records in classes.items()
+        for one in records
+    ]
+    random.Random(0).shuffle(lines)
+    (work / "train.txt").write_text("".join(lines))
+    train = "import fasttext; fasttext.train_supervised('train.txt', dim=16, lr=0.5, thread=12, verbose=0).save_model('ft.bin')"
+    subprocess.run([sys.executable, "-c", train], cwd=work, check=True)
+    counts = Counter(word for one in wikipedia[:1500] for word in one["text"].split() if word.isalpha())
+    total = counts.total()
+    words = [f"{math.log10(count / total):.4f}\t{word}\t0" for word, count in counts.most_common(20_000)]
+    words += ["-7\t<unk>\t0", "-99\t<s>\t0", "-2\t</s>\t0"]
+    head = f"\\data\\\nngram 1={len(words)}\nngram 2=1\n\n\\1-grams:\n"
+    (work / "wiki.arpa").write_text(head + "\n".join(words) + "\n\n\\2-grams:\n-0.6\tof the\n\n\\end\\\n")
+
+
+def write_sample(records: list[dict], file: Path) -> None:
+    file.write_text("".join(json.dumps(one) + "\n" for one in records))
+
+
+def sweep(data: Path, work: Path, web: list[dict]) -> None:
+    """The two transformer models are slow on a CPU, so this is a sample, and they read the start of each page."""
+    if not (work / "wiki.arpa").exists():
+        write_models(web, records_in(data / "curated" / "wikipedia_en.jsonl.gz"), work)
+    sample = [one | {"line_length": len(one["text"]) / (1 + one["text"].count("\n"))} for one in web[:350]]
+    write_sample(sample, work / "sample.jsonl")
+    (work / "attributes").mkdir(exist_ok=True)
+    stops = [{"id": one["id"], "attributes": {"stops": one["text"].count(". ") / len(one["text"])}} for one in sample]
+    write_sample(stops, work / "attributes" / "sample.jsonl")
+    sentiment = {
+        "model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "label": "POSITIVE",
+        "max_tokens": 48,
+    }
+    others = [
+        {"score": {"column": "line_length"}, "keep": "above"},
+        {"score": {"side_file": {"path": work / "attributes", "name": "stops"}}, "keep": "above"},
+        {"score": {"fasttext": work / "ft.bin"}},
+        {"score": {"classifier": data / "curated"}},
+        {"score": {"huggingface": sentiment}},
+        {"score": {"perplexity": {"model": "distilbert/distilgpt2", "max_tokens": 48}}},
+        {"score": {"kenlm": work / "wiki.arpa"}},
+        {"score": {"python": f"{Path(__file__).resolve()}:letters"}, "keep": "above"},
+        {"score": "random"},
+    ]
+    outcome = keepline.run(
+        {
+            "out": work / "sweep",
+            "corpus": {"path": work / "sample.jsonl"},
+            "filter": {"thresholds": "60%", "compare": [one | {"thresholds": "60%"} for one in others]},
+            "budget": {"params": "37k", "tokens": "400k"},
+            "eval": {"news": data / "eval" / "bbc_news.jsonl.gz"},
+            "sweep": {"seeds": 2, "confirm": 1, "map": False},
+        }
+    )
+    for one in outcome.decision.arms:
+        print(f"{one.arm.id}: {one.score:.3f}, gain {one.gain.value:.3f} ({one.gain.low:.3f} to {one.gain.high:.3f})")
+    print(*outcome.summary, sep="\n")
+
+
+def backtest(data: Path, work: Path, web: list[dict]) -> None:
+    """A scarce budget: about one epoch of the unfiltered sample."""
+    write_sample(web[:900], work / "scarce.jsonl")
+    result = keepline.backtest(
+        {
+            "out": work / "backtest",
+            "corpus": {"path": work / "scarce.jsonl"},
+            "tokenizer": {"vocab_size": 1023},
+            "filter": {"score": {"classifier": data / "curated"}, "thresholds": ["70%", "45%", "27%"]},
+            "budget": {"params": 114_688, "tokens": "3.4M"},
+            "eval": {"news": data / "eval" / "bbc_news.jsonl.gz"},
+            "sweep": {"seeds": 2, "flops": 3.4e12},
+        }
+    )
+    print(result.outcome.plan.arms.to_string(), result.scores, result.table.to_string(), sep="\n")
+    print(*result.outcome.summary, f"Brute force: {result.brute_force_flops:.2g} FLOPs", sep="\n")
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("keepline").setLevel(logging.INFO)
+    data, work = (Path(word).resolve() for word in sys.argv[1:3])
+    work.mkdir(exist_ok=True)
+    web = records_in(*sorted((data / "web").iterdir()))
+    random.Random(0).shuffle(web)
+    for part in sys.argv[3:] or ("sweep", "backtest"):
+        {"sweep": sweep, "backtest": backtest}[part](data, work, web)

@@ -34,7 +34,7 @@ def write_models(web: list[dict], wikipedia: list[dict], work: Path) -> None:
     ]
     random.Random(0).shuffle(lines)
     (work / "train.txt").write_text("".join(lines))
-    train = "import fasttext; fasttext.train_supervised('train.txt', dim=16, lr=0.5, thread=12, verbose=0).save_model('ft.bin')"
+    train = "from fasttext import train_supervised as fit; fit('train.txt', dim=16, thread=12).save_model('ft.bin')"
     subprocess.run([sys.executable, "-c", train], cwd=work, check=True)
     counts = Counter(word for one in wikipedia[:1500] for word in one["text"].split() if word.isalpha())
     total = counts.total()

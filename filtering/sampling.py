@@ -19,11 +19,12 @@ from keepline.filtering.workers import Workers
 READS_BYTES = 2_000_000_000
 READS_SHARDS = 16
 EXCERPT_CHARS = 16_000
+MAX_TEXTS = 50_000
 MAX_FITTED_SOURCES = 100
 
 
 class Lowest:
-    """The distinct texts with the lowest keys that together hold `chars` characters."""
+    """The distinct texts with the lowest keys that together hold `chars` characters, or MAX_TEXTS of them."""
 
     def __init__(self, chars: int) -> None:
         self._room = chars
@@ -31,13 +32,14 @@ class Lowest:
         self.texts: dict[int, str] = {}
 
     def offer(self, key: int, text: str) -> None:
-        if key in self.texts or (self._room <= 0 and key > -self._heap[0]):
+        full = self._room <= 0 or len(self._heap) >= MAX_TEXTS
+        if key in self.texts or (full and key > -self._heap[0]):
             return
         start = key % max(1, len(text) - EXCERPT_CHARS)
         self.texts[key] = text[start : start + EXCERPT_CHARS]
         self._room -= len(self.texts[key])
         heapq.heappush(self._heap, -key)
-        while self._room + len(self.texts[-self._heap[0]]) <= 0:
+        while len(self._heap) > MAX_TEXTS or self._room + len(self.texts[-self._heap[0]]) <= 0:
             self._room += len(self.texts.pop(-heapq.heappop(self._heap)))
 
 

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 Item = TypeVar("Item")
@@ -33,9 +33,11 @@ class LocalWorkers:
 
             # joblib replaces a worker whose memory has grown, as a tokenizer's cache makes it, and nothing is lost.
             warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
-            yield from joblib.Parallel(cores(), return_as="generator", max_nbytes=None)(
-                joblib.delayed(task)(item) for item in items
-            )
+            try:
+                parallel = joblib.Parallel(cores(), return_as="generator", max_nbytes=None)
+                yield from parallel(joblib.delayed(task)(item) for item in items)
+            except BrokenExecutor:
+                raise OSError("a worker process was killed, most likely for want of memory") from None
         elif len(items) > 1 and not text_bytes:
             with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
                 yield from pool.map(task, items)

@@ -30,22 +30,30 @@ STYLE = {
         "titleFontWeight": "normal",
         "gridColor": "#eee",
         "labelLimit": 170,
+        "labelSeparation": 8,
     },
-    "legend": {"orient": "bottom", "title": None, "labelFontSize": 12, "columns": 2, "labelLimit": 150},
+    "legend": {
+        "orient": "bottom",
+        "title": None,
+        "labelFontSize": 12,
+        "columns": 2,
+        "labelLimit": 150,
+        "layout": {"bottom": {"direction": "vertical", "frame": "bounds", "bounds": "flush"}},
+    },
+    "axisQuantitative": {"tickCount": 6},
     "title": {"anchor": "start", "fontSize": 14, "frame": "bounds"},
     "mark": {"tooltip": True},
 }
 
 
 def _chart(title: str, layers: list[Chart], rows: Sequence[Row], height: Any = 240) -> Chart:
-    fit = {"type": "fit-x", "contains": "padding"}
     return {
         "title": title,
         "data": {"values": rows},
         "layer": layers,
         "width": "container",
         "height": height,
-        "autosize": fit,
+        "autosize": {"type": "fit-x", "contains": "padding"},
         "config": STYLE,
     }
 
@@ -59,7 +67,12 @@ def _arm_axis(names: Sequence[str]) -> Chart:
 
 
 def _by_arm(names: Sequence[str]) -> Chart:
-    return {"field": "arm", "type": "nominal", "scale": {"domain": list(names), "range": PALETTE}}
+    return {
+        "field": "arm",
+        "type": "nominal",
+        "scale": {"domain": list(names), "range": PALETTE},
+        "legend": {"symbolType": "stroke", "symbolStrokeWidth": 3},
+    }
 
 
 def score_distribution(name: str, distribution: Distribution, arms: Sequence[Arm]) -> Chart:
@@ -178,11 +191,12 @@ def budget_map(fitted: BudgetMap, budget_tokens: float) -> Chart:
         }
         for point, gain in zip(points, gains, strict=True)
     ]
+    ticks = {"values": [step * 10**power for power in range(3, 17) for step in (1, 3)], "tickCount": 100}
     x = _number(
         "tokens",
-        "budget in training tokens (dotted: this study's)",
+        "budget in tokens (dotted: this study's)",
         scale={"type": "log", "nice": False},
-        axis=TOKENS_AXIS,
+        axis=TOKENS_AXIS | ticks,
     )
     y = _number(
         "gain", f"loss saved against {reference}", scale={"domain": [-1.5 * reach, 1.3 * reach]}, axis={"format": ".1%"}
@@ -201,7 +215,7 @@ def budget_map(fitted: BudgetMap, budget_tokens: float) -> Chart:
         {
             "data": {"values": picks},
             "mark": {"type": "point", "filled": True, "size": 45, "opacity": 1},
-            "encoding": {"x": x, "y": y, "fill": _by_arm(names) | {"legend": None}, "shape": shape},
+            "encoding": {"x": x, "y": y, "color": _by_arm(names), "shape": shape},
         },
         {
             "data": {"values": [{"tokens": budget_tokens}]},
@@ -237,8 +251,8 @@ def curves(race: Sequence[Row]) -> Chart:
         {"mark": "line", "encoding": encoding | {"color": _by_arm(names), "strokeDash": dash}},
         {
             "data": {"values": ends},
-            "mark": {"type": "point", "shape": "diamond", "size": 70, "opacity": 1, "stroke": None},
-            "encoding": encoding | {"fill": _by_arm(names) | {"legend": None}},
+            "mark": {"type": "point", "shape": "diamond", "size": 70, "opacity": 1, "filled": True},
+            "encoding": encoding | {"color": _by_arm(names)},
         },
     ]
     return _chart("Training curves; diamonds end epochs", layers, rows, 280)

@@ -58,6 +58,13 @@ def about_sweep(plan: Plan) -> list[str]:
         f"It then adds trials where they matter, about {flops(outline['likely_flops'])} FLOPs in all, "
         f"and at most {flops(outline['allowance'])} (sweep.flops)."
     )
+    held = {arm.id: arm.sample_tokens for arm in plan.trainable}
+    neediest = max(outline["first_trials"], key=lambda trial: trial["unique_tokens"] / held[trial["arm"]])
+    if neediest["unique_tokens"] > held[neediest["arm"]]:
+        said.append(
+            f"`run` may stop: a proxy for {neediest['arm']} needs {short(neediest['unique_tokens'])} unique tokens "
+            f"of its own vocabulary, and the sample holds {short(held[neediest['arm']])} of the study's."
+        )
     beyond = f"The real run is {short(outline['beyond'])} times the compute of the largest proxy."
     return [*said, "These trials are at the real budget." if outline["at_real_budget"] else beyond]
 

@@ -21,7 +21,7 @@ def gain_text(gain: Gain, unit: str = "") -> str:
     scale = abs(gain.value) if gain.high is None or gain.low is None else (gain.high - gain.low) or abs(gain.value)
     digits = max(3, min(6, 1 - math.floor(math.log10(scale or 1))))
     interval = (
-        "one seed, so no interval"
+        "too few seeds for an interval"
         if gain.low is None
         else f"95% interval {gain.low:.{digits}f} to {gain.high:.{digits}f}"
     )
@@ -68,7 +68,7 @@ def _reach(decision: Decision) -> str:
     size = f"{short(decision.rung.params)} parameters on {short(decision.rung.tokens)} tokens"
     if decision.is_real:
         return f"The trials ran at the real budget, {size}."
-    return f"The largest proxy was {size}; the real run lies {short(decision.beyond)} times its compute beyond it."
+    return f"The largest proxy was {size}; the real run takes {short(decision.beyond)} times its compute."
 
 
 def _check(check: Check, unit: str) -> str:

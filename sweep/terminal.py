@@ -70,7 +70,7 @@ def show_decision(decision: Decision) -> None:
                 str(one.seeds),
                 f"{one.score:.4f}",
                 "" if one.arm.id == decision.reference else gain_text(one.gain).replace("95% interval ", ""),
-                status if on_top else f"screened out at {short(one.params)} parameters",
+                status if on_top else f"went no further than {short(one.params)} parameters",
             ]
         )
     table(["arm", "kept", "epochs", "seeds", decision.unit, "gain (95% interval)", ""], rows)

@@ -49,6 +49,16 @@ PATIENCE = {
 }
 
 
+# The server would otherwise fetch a catalogue of models, and start background workers that nothing here uses.
+SERVER = {
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+}
+SQLITE = "sqlite:///"
+TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}
+
+
 def named_server(config: Config) -> str | None:
     return config.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
 
@@ -61,29 +71,28 @@ def _embedded(out: Path) -> str:
             if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs'").fetchone():
                 connection.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id != 0", (root,))
                 connection.execute("UPDATE runs SET artifact_uri = ? || '/' || run_uuid || '/artifacts'", (root,))
-    return f"sqlite:///{database}"
+    return f"{SQLITE}{database}"
+
+
+def _artifacts_beside(uri: str, out: Path) -> str | None:
+    """A server places artifacts itself. A database does not, and would leave ./mlruns behind."""
+    if uri.startswith(("http", "databricks")):
+        return None
+    folder = Path(uri.removeprefix(SQLITE)).resolve().parent if uri.startswith(SQLITE) else out
+    return (folder / ARTIFACTS).as_uri()
 
 
 def ui_command(config: Config, port: int) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that serve a study's embedded store on loopback."""
+    """The command and environment that serve a study's SQLite store on loopback."""
     out = Path(config.out)
-    if server := named_server(config):
-        raise InputError(f"this study logs to {server}; open it there")
-    if not (out / "mlflow.db").exists():
-        raise InputError(f"{out} has no MLflow store yet; `keepline run` makes it")
-    options = ["--backend-store-uri", _embedded(out), "--default-artifact-root", (out / ARTIFACTS).as_uri()]
+    uri = named_server(config) or _embedded(out)
+    if not uri.startswith(SQLITE):
+        raise InputError(f"this study logs to {uri}; open it there")
+    if not os.path.exists(uri.removeprefix(SQLITE)):
+        raise InputError(f"there is no MLflow store at {uri.removeprefix(SQLITE)} yet; `keepline run` makes it")
+    options = ["--backend-store-uri", uri, "--default-artifact-root", str(_artifacts_beside(uri, out))]
     options += ["--no-serve-artifacts", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_LOGGING_LEVEL": "ERROR"}
-    return [
-        sys.executable,
-        "-P",
-        "-m",
-        "mlflow",
-        "server",
-        *options,
-        "--uvicorn-opts",
-        "--log-level error",
-    ], PRIVATE | quiet
+    return [sys.executable, "-P", "-m", "mlflow", "server", *options], PRIVATE | SERVER
 
 
 def _name(text: str) -> str:
@@ -166,14 +175,12 @@ class Tracker:
         logging.getLogger("mlflow").setLevel(logging.ERROR)
         logging.getLogger("urllib3").setLevel(logging.ERROR)
         config, out = self._plan.config, self._study.out
-        server = named_server(config)
-        self._client = client = mlflow.MlflowClient(server or _embedded(out))
-        # A server places artifacts itself. A database does not, and would leave ./mlruns behind.
-        location = None if (server or "").startswith(("http", "databricks")) else (out / ARTIFACTS).as_uri()
-        found = client.get_experiment_by_name(config.mlflow.experiment)
-        self._experiment = (
-            found.experiment_id if found else client.create_experiment(config.mlflow.experiment, location)
-        )
+        uri, experiment = named_server(config) or _embedded(out), config.mlflow.experiment
+        self._client = client = mlflow.MlflowClient(uri)
+        if found := client.get_experiment_by_name(experiment):
+            self._experiment = found.experiment_id
+        else:
+            self._experiment = client.create_experiment(experiment, _artifacts_beside(uri, out), TRAINING_VIEW)
 
         search = partial(client.search_runs, [self._experiment], f"tags.`{STUDY}` = '{self._study.id}'")
         page = search()

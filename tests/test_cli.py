@@ -132,3 +132,15 @@ def test_init_finds_the_fields_and_its_config_runs(documents, held_out, tmp_path
 def test_help_imports_nothing_heavy():
     script = "import sys, keepline.cli; print({'numpy', 'pydantic', 'torch', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_a_full_disk_ends_in_a_message_and_the_same_command_continues(file, capsys, monkeypatch, tmp_path):
+    def full(self, table):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("pyarrow.parquet.ParquetWriter.write_table", full)
+        assert main(["plan", file]) == 1
+    assert "No space left on device" in capsys.readouterr().err
+    assert not list(tmp_path.glob("study/scores/*/*"))
+    assert main(["plan", file]) == 0

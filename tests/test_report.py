@@ -69,7 +69,7 @@ def test_the_report_in_a_browser(runnable, launched, untracked, documents, tmp_p
         page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
         page.goto((out / "report.html").as_uri())
         page.wait_for_function("() => document.querySelectorAll('.chart svg').length == 5")
-        assert page.inner_text("h1") == f"Keep {outcome.decision.pick.id}"
+        assert page.inner_text("h1") == f"Keep {outcome.decision.pick.id}".replace(">=", " ≥ ")
         assert outcome.decision.pick.id in page.inner_text("#pick")
         assert HOSTILE.replace("\x1b", "\\x1b") in page.inner_text("body")
         assert page.evaluate("() => [window.hacked, document.documentElement.scrollWidth]") == [None, 390]

@@ -240,3 +240,10 @@ def test_a_folder_of_someone_elses_or_of_a_newer_format_is_refused(config):
     with pytest.raises(InputError, match="format 99"):
         keepline.plan(config)
     assert (out / "report.html").read_text() == "mine"
+
+
+def test_one_seed_gives_no_interval_and_no_false_certainty(runnable, launched):
+    outcome = keepline.run(runnable, "sweep={seeds: 1, flops: 3e10}")
+    assert (len(launched), outcome.verdict, outcome.threshold) == (3, "tie", None)
+    assert "too few seeds for an interval" in outcome.summary[1]
+    assert stored(runnable, "decision.json")["arms"][1]["low"] is None

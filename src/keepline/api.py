@@ -6,13 +6,8 @@ Imports wait until a function is called, which keeps `import keepline` and `keep
 from __future__ import annotations
 
 import os
-import signal
-import socket
-import subprocess
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from keepline.filtering.errors import InputError
 
 if TYPE_CHECKING:
     from keepline.sweep.backtest import Backtest
@@ -94,19 +89,6 @@ def demo(folder: PathLike = "keepline-demo", *overrides: str) -> Outcome:
 def ui(config: Source, *overrides: str, port: int = 5000) -> None:
     """Serve the study's MLflow store on loopback until interrupted."""
     from keepline.sweep.config_file import load_config
-    from keepline.sweep.progress import log
-    from keepline.sweep.tracking import ui_command
+    from keepline.sweep.dashboard import serve
 
-    command, environment = ui_command(load_config(config, overrides), port)
-    try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except (OSError, OverflowError) as error:
-        raise InputError(f"cannot listen on port {port} ({error}); choose another with --port") from None
-    log.info("MLflow is starting at http://127.0.0.1:%d. Ctrl-C stops it.", port)
-    with subprocess.Popen(command, env=os.environ | environment, start_new_session=True) as server:
-        try:
-            if server.wait():
-                raise InputError(f"MLflow's server stopped with status {server.returncode}")
-        finally:
-            if server.poll() is None:
-                os.killpg(server.pid, signal.SIGTERM)  # the server has workers of its own
+    serve(load_config(config, overrides), port)

@@ -82,8 +82,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error), 2)
     except TrialsFailed as error:
         return _fail(str(error), 1)
-    except OSError as error:
-        return _fail(f"{error}. Finished work is kept; mend this and run the same command to continue", 1)
+    except (OSError, MemoryError) as error:
+        return _fail(
+            f"{str(error) or 'out of memory'}. Finished work is kept; mend this and run the same command to continue", 1
+        )
     except KeyboardInterrupt:
         return (
             0

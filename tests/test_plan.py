@@ -183,6 +183,6 @@ def test_on_real_text_a_global_cut_removes_the_code_and_a_per_source_cut_does_no
     config = {"out": tmp_path, "corpus": {"path": shared / "web" / "c4.jsonl.gz"}, "budget": {"flops": 3e13}}
     knows_no_code = keepline.plan(config, "audit.documents=0").scored.tokenizer
     config["corpus"] = {"path": [shared / "web", shared / "other"], "source_field": "source"}
-    settings = [f"tokenizer={knows_no_code}", "filter.thresholds=70%", "audit.documents=20"]
+    settings = [f"tokenizer={knows_no_code}", "filter.thresholds=50%", "audit.documents=20"]
     assert kept_code(keepline.plan(config, *settings)) < 0.1
-    assert kept_code(keepline.plan(config, *settings, "filter.per_source=true")) == pytest.approx(0.7, abs=0.05)
+    assert kept_code(keepline.plan(config, *settings, "filter.per_source=true")) == pytest.approx(0.5, abs=0.05)

@@ -71,7 +71,10 @@ def about_sweep(plan: Plan) -> list[str]:
 
 def about_point(point: Point) -> str:
     basis = "within" if point.measured else "extrapolated beyond"
-    return f"For {short(point.tokens)} tokens the budget map picks {point.pick}, {basis} the epochs that were measured."
+    return (
+        f"For {short(point.tokens)} tokens the budget map picks {point.pick}, {basis} the epochs that were measured. "
+        "It assumes the target and the tokens per parameter of the runs that it was fitted on."
+    )
 
 
 def about_map(plan: Plan) -> list[str]:

@@ -25,7 +25,7 @@ from keepline.sweep.scored import Scored
 from keepline.sweep.trials import Result, Trial
 
 # A trial draws its spans from a seeded share of the arm this large, or from all of it.
-POOL_TOKENS, POOL_PER_TRIAL = 200_000_000, 3
+POOL_TOKENS, POOL_PER_TRIAL = 50_000_000, 3
 # Evaluation overlap and another vocabulary can leave a pool a little short. The trial then takes all of it.
 SHORTFALL = 0.9
 

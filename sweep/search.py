@@ -50,6 +50,7 @@ class Search:
         self._add_seeds()
         self._split()
         self._confirm()
+        self._catch_up()
         self._train(self._checks())
         return self.results
 
@@ -60,9 +61,9 @@ class Search:
     def _standing(self, rung: Rung | None = None) -> Standing:
         return Standing.of(self.results, rung or self._top, self._suite)
 
-    def _affords(self, trials: int) -> bool:
+    def _affords(self, trials: int, confirmed: bool = False) -> bool:
         """Whether that many more would still leave enough for the confirmation and the checks."""
-        reserved = 2 * self._sweep.confirm + trials_for_checks(self._sweep)
+        reserved = (0 if confirmed else 2 * self._sweep.confirm) + trials_for_checks(self._sweep)
         reserved += FIRST_SEEDS * bool(self._probe())
         reserved += (MAP_TRIALS - 3) * (self._sweep.map and not self._ladder.is_real)
         return (trials + reserved) * self._top.flops <= self._left
@@ -122,6 +123,20 @@ class Search:
         seeds = range(CONFIRM_SEEDS, CONFIRM_SEEDS + self._sweep.confirm)
         affordable = int(self._left / self._top.flops + 1e-9) // (len(filters) + 1)
         self._train(trials_of([self.baseline, *filters], self._top, seeds[:affordable], "confirm"))
+
+    def _catch_up(self) -> None:
+        """Spend what is left on contenders that missed fresh seeds, the pick first."""
+        standing = self._standing()
+        ran = {(result.trial.arm.id, result.trial.seed) for result in standing.results}
+        fresh = sorted({seed for _, seed in ran if seed >= CONFIRM_SEEDS})
+        arms = sorted(standing.contenders, key=lambda arm: arm != standing.pick)
+        missed = [
+            Trial(arm, self._top, seed, "confirm", arm.epochs)
+            for arm in arms
+            for seed in fresh
+            if (arm.id, seed) not in ran
+        ]
+        self._train([trial for count, trial in enumerate(missed, 1) if self._affords(count, confirmed=True)])
 
     def _probe(self) -> list[Trial]:
         standing = self._standing()

@@ -29,6 +29,7 @@ def gain_text(gain: Gain, unit: str = "") -> str:
 
 
 def _advice(pick: Arm, budget: Budget) -> str:
+    epochs = epochs_text(pick.epochs)
     action = (
         f"Keep {pick.id}"
         if pick.rule.cut
@@ -36,7 +37,7 @@ def _advice(pick: Arm, budget: Budget) -> str:
     )
     return (
         f"{action}: that is {percent(pick.share)} of the tokens, {short(pick.unique_tokens)} in all, "
-        f"and {epochs_text(pick.epochs)} epochs for a budget of {short(budget.tokens)}."
+        f"and {epochs} epoch{'s' * (epochs != '1')} for a budget of {short(budget.tokens)}."
     )
 
 
@@ -55,7 +56,7 @@ def _verdict(decision: Decision) -> list[str]:
         return ["The verdict is clear: it beats every other arm."]
     tie = f"the runs cannot tell {_listed(decision.tied)} apart, so the one that keeps the most is named"
     if decision.verdict == "tie":
-        return [f"The verdict is a tie: {tie}."]
+        return [f"The verdict is a tie: {tie}. More seeds or larger proxies may separate them."]
     said = [f"The verdict is unresolved: {'; '.join(decision.doubts)}."]
     said += [f"{tie[0].upper()}{tie[1:]}."] if decision.tied else []
     if run := decision.next_run:

@@ -9,6 +9,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 ALPHA = 0.05
+# Chosen by simulation. Comparisons with one arm are correlated, so this bound wrongly drops it about 5% of the time.
+FAMILY_ALPHA = 0.1
 # Noise grows with repetition, so a comparison borrows variance only from arms within this factor of its epochs.
 LIKE_EPOCHS = 3.0
 
@@ -98,21 +100,21 @@ class Comparison:
 
     @cached_property
     def alpha(self) -> float:
-        """ALPHA, shared among each arm's rivals and among the looks that are taken as seeds are added.
+        """The one-sided level of a comparison, shared among an arm's rivals and among the looks as seeds are added.
 
         Looks at growing data are correlated, so their cost grows only with the logarithm of their number.
         """
         looks = max(1, max(map(len, self.scores.values())) - 2)
-        return ALPHA / max(1, len(self.scores) - 1) / (1 + math.log(looks) / 2)
+        return min(ALPHA / 2, FAMILY_ALPHA / max(1, len(self.scores) - 1)) / (1 + math.log(looks) / 2)
 
     def beats(self, arm: str, other: str) -> bool:
         gain = self.gain(arm, other)
         return gain.value > gain.margin(self.alpha) + 1e-12
 
     def interval(self, arm: str, over: str) -> tuple[float, float]:
-        """Holds for all arms at once, so it also holds for the one that was picked for looking best."""
+        """At least 95%, and as wide as the test: it excludes zero exactly when one arm beats the other."""
         gain = self.gain(arm, over)
-        margin = gain.margin(self.alpha / 2)
+        margin = gain.margin(self.alpha)
         return gain.value - margin, gain.value + margin
 
     @cached_property

@@ -55,7 +55,8 @@ def _listed(value: Any) -> Any:
     # `0.2,0.3` on a command line is a list; `0,25` could be one number.
     if isinstance(value, str) and "," in value and all(re.search(r"[.%]", part) for part in value.split(",")):
         return value.split(",")
-    return as_list(value)
+    # The no-filter arm is always there, so listing it adds nothing.
+    return [item for item in as_list(value) if lowered(item) not in (None, "none")]
 
 
 OneThreshold = Annotated[Threshold, PlainValidator(parse_threshold), PlainSerializer(Threshold.written)]

@@ -15,8 +15,8 @@ from keepline.sweep.trials import Result
 from keepline.trainers.recipe import Recipe
 from keepline.trainers.shapes import GRID
 
-# Measured on proxies of web text, in bits per byte: what a seed adds to every arm, and to each on its own.
-SHARED_NOISE, OWN_NOISE = 0.015, 0.01
+# In bits per byte: what a seed adds to every arm, and to each on its own. Proxies of web text show 0.005 to 0.015.
+SHARED_NOISE, OWN_NOISE = 0.01, 0.01
 BUDGET = Budget(10**9, 2 * 10**10, 1.2e20)
 SUITE = Suite([Evaluation("news", "text", "bits_per_byte", False)], {"news": 1.0})
 

@@ -99,7 +99,7 @@ def test_a_changed_shard_is_never_served_stale(config, tmp_path, monkeypatch):
 
 
 def test_an_empty_arm_is_shown_and_skipped(config):
-    plan = keepline.plan(config, "filter.thresholds=[0.01, 0.33, 50]")
+    plan = keepline.plan(config, "filter.thresholds=[null, 0.01, 0.33, 50]")
     assert [arm.skipped for arm in plan.all_arms] == [None, "keeps the same text as no-filter", None, "keeps nothing"]
     assert plan.ladder
 

@@ -29,8 +29,8 @@ PRIORS = {
     "unique_exponent": 1.0,
     "saturation": 0.3,
     "step": 0.1,
-    "step_place": 0.1,
-    "step_exponent": 4.0,
+    "step_place": 0.2,
+    "step_exponent": 2.0,
 }
 PRIOR_WEIGHT = 0.001
 ROBUST_FROM = 0.01  # a run that is off by more than 1% counts linearly

@@ -28,12 +28,12 @@ class Block(nn.Module):
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.down.weight)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, visible: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor | None) -> Tensor:
         rows, length, width = x.shape
         q, k, v = self.qkv(_norm(x)).view(rows, length, 3, self.heads, -1).unbind(2)
         q, k = _rotate(_norm(q), cos, sin), _rotate(_norm(k), cos, sin)
         mixed = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=visible, is_causal=self.causal
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=bias, is_causal=self.causal
         )
         x = x + self.out(mixed.transpose(1, 2).reshape(rows, length, width))
         return x + self.down(F.relu(self.up(_norm(x))).square())
@@ -60,10 +60,19 @@ class Transformer(nn.Module):
     def forward(self, tokens: Tensor, lengths: Tensor | None = None) -> Tensor:
         """`lengths` hides right-hand padding from an encoder; a decoder never sees it."""
         length = tokens.size(1)
-        visible = None
-        if lengths is not None and not self.causal:
-            visible = (torch.arange(length, device=tokens.device) < lengths[:, None])[:, None, None]
         x = _norm(self.embed(tokens))
-        for block in self.blocks:
-            x = block(x, self.cos[:length], self.sin[:length], visible)
+        for layer, block in enumerate(self.blocks):
+            bias = None if self.causal else self._nearness(layer, length, lengths)
+            x = block(x, self.cos[:length], self.sin[:length], bias)
         return _norm(x)
+
+    def _nearness(self, layer: int, length: int, lengths: Tensor | None) -> Tensor:
+        """An encoder's attention starts out favouring near tokens, as with ALiBi, less so in later heads and layers.
+
+        Every masked position looks alike, so without this a small encoder idles at word frequencies for
+        a stretch that depends on its seed, and that luck drowns the differences between arms.
+        """
+        places, heads = torch.arange(length, device=self.cos.device), self.shape.heads
+        slopes = 2 ** -(layer * 4 / self.shape.layers + torch.arange(heads, device=places.device) * 6 / heads)
+        bias = (-slopes[:, None, None] * (places[:, None] - places).abs())[None]
+        return bias if lengths is None else bias.masked_fill((places >= lengths[:, None])[:, None, None], -torch.inf)

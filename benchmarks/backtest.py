@@ -3,7 +3,7 @@
     python benchmarks/backtest.py DATA WORK [--seeds 3]
 
 DATA holds web/ and eval/ as docs/evidence.md describes. Run again, it resumes. With three seeds it takes about
-three hours on two cores.
+three and a half hours on two cores.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 import pandas as pd
 
 import keepline
+from keepline.sweep.charts import budget_map, to_png
 
 BUDGET = {"params": 458_752, "tokens": 10_000_000}
 POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3}  # a pool's tokens, as a multiple of the budget
@@ -62,6 +63,23 @@ def configs(data: Path, work: Path) -> dict[str, dict]:
     return made
 
 
+def check_map(whole: dict, runs: pd.DataFrame) -> None:
+    """Fit the map on the whole pool alone, and ask it about the epochs at which the smaller pools were trained."""
+    outcome = keepline.run(whole, "sweep.map=true", "sweep.flops=4.9e13")
+    fitted = outcome.budget_map
+    (RESULTS.parents[1] / "docs" / "budget-map.png").write_bytes(to_png(budget_map(fitted, BUDGET["tokens"])))
+    print(
+        *(f"from {point.tokens:.3g} tokens: {point.pick}, measured: {point.measured}" for point in fitted.ranges()),
+        sep="\n",
+    )
+    for pool, own in runs[(runs.role == "backtest") & (runs.pool != "whole")].groupby("pool"):
+        truth = own.groupby("arm").news.mean()
+        point = fitted.at(own.epochs.min() * fitted.arms[0].unique_tokens)
+        print(
+            f"{pool}: the map picks {point.pick}, the best is {truth.idxmin()}, regret {truth[point.pick] - truth.min():.3f}"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -72,7 +90,8 @@ def main() -> None:
     logging.getLogger("keepline").setLevel(logging.INFO)
 
     methods, runs = [], []
-    for pool, config in configs(arguments.data.resolve(), arguments.work.resolve()).items():
+    studies = configs(arguments.data.resolve(), arguments.work.resolve())
+    for pool, config in studies.items():
         for target in config["eval"]:
             result = keepline.backtest(config, f"eval.{target}.weight=1", f"sweep.backtest_seeds={arguments.seeds}")
             methods.append(
@@ -83,6 +102,7 @@ def main() -> None:
     table = pd.concat(methods).set_index(["pool", "target", "method"])
     table.to_csv(RESULTS / "backtest.csv", float_format="%.4g")
     print(table.to_string(), table.groupby("method")[["regret", "flops"]].mean().to_string(), sep="\n\n")
+    check_map(studies["whole"], pd.concat(runs))
 
 
 if __name__ == "__main__":

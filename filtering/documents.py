@@ -20,7 +20,7 @@ from keepline.filtering.formats.base import Block, Broken, Shard, Wanted
 from keepline.filtering.settings import Reading
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_CORRUPT: tuple[type[Exception], ...] = (
+_CORRUPT: tuple[Any, ...] = (
     OSError,
     EOFError,
     UnicodeDecodeError,

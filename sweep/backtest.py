@@ -77,10 +77,10 @@ def backtest_study(session: Session) -> Backtest:
     real = Rung.of(nearest_shape(plan.budget.params, plan.shapes), plan.budget.tokens, config.trainer.recipe)
     candidates = [arm for arm in plan.all_arms if not arm.skipped]
     copied = _copied(outcome, candidates)
-    arms = candidates + [copied] * bool(copied and copied not in candidates)
+    arms = [*candidates, copied] if copied and copied not in candidates else candidates
 
     seeds = range(BACKTEST_SEEDS, BACKTEST_SEEDS + (config.sweep.backtest_seeds or config.sweep.seeds))
-    full = trials_of([arm for arm in arms if arm], real, seeds, "backtest")
+    full = trials_of(arms, real, seeds, "backtest")
     progress = Progress(len(full) * real.flops + len(candidates) * top.flops)
     lab = StudyLab(plan, targets.scored, targets.evaluations, session.launcher, progress)
     # The usual short ablation: each arm's whole pool, repeated only if even the short run exhausts it.

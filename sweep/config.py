@@ -25,8 +25,10 @@ from keepline.sweep.thresholds import OneThreshold, Thresholds, ThresholdsOrAuto
 from keepline.trainers.recipe import Recipe
 
 MAX_THRESHOLDS = 200
-TRIAL_COLUMNS = ("arm", "threshold", "seed", "params", "tokens_trained", "unique_tokens", "epochs", "flops")
-TRIAL_COLUMNS += ("role", "status", "seconds", "trial")  # type: ignore[assignment]
+TRIAL_COLUMNS = {
+    *("arm", "threshold", "seed", "params", "tokens_trained", "unique_tokens", "epochs", "flops"),
+    *("role", "status", "seconds", "trial"),
+}
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [str(name) for name in as_list(value)])]
 

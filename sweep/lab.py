@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from keepline.filtering.errors import InputError
@@ -82,7 +83,7 @@ class StudyLab:
             stage(corpus, self._scored.views, orders)
             return str((order.folder / "tokens.bin").stat().st_size // 2)
 
-        return [int(corpus.remembered(f"pool-{order.folder.name}", lambda: measure(order))) for order in orders]  # noqa: B023
+        return [int(corpus.remembered(f"pool-{order.folder.name}", partial(measure, order))) for order in orders]
 
     def room(self, arm: Arm, rung: Rung) -> float:
         return max(1, self._sizes([self._order(arm.rule, Tier.KEPT, rung)])[0])

@@ -20,6 +20,9 @@ from keepline.filtering.yields import Distribution, Yield, count_records, distri
 from keepline.sweep.config import Config, ScoreSettings
 from keepline.sweep.thresholds import Threshold
 
+# The random filter of `sweep.control`, with a seed of its own so that it differs from a swept `random`.
+CONTROL = ScoreSettings.model_validate({"score": {"random": 1_000_003}, "name": "control"})
+
 
 def _bounds(distribution: Distribution, threshold: Threshold) -> Bounds:
     loose = None if threshold.value == 1 else distribution.threshold(threshold.value)
@@ -87,14 +90,15 @@ class Scored:
     def yields(self, rules: Sequence[Rule]) -> list[list[Yield]]:
         return yields_by_shard(self.views, rules, self.corpus.workers)
 
+    def counts_under(self, rule: Rule) -> dict[str, int]:
+        """Records by why they were set aside."""
+        key = digest("counts", self.key, repr(rule), [path.parent.name for path in self.views[0].overlap])
+        counted = self.corpus.remembered(key, lambda: json.dumps(count_records(self.views, rule, self.corpus.workers)))
+        return dict(json.loads(counted))
+
     @cached_property
     def counts(self) -> dict[str, int]:
-        """Records by why they were set aside."""
-        key = digest("counts", self.key, repr(self.base), [path.parent.name for path in self.views[0].overlap])
-        counted = self.corpus.remembered(
-            key, lambda: json.dumps(count_records(self.views, self.base, self.corpus.workers))
-        )
-        return dict(json.loads(counted))
+        return self.counts_under(self.base)
 
     def without_overlap(self, keys: Sequence[str]) -> "Scored":
         """The same corpus, with documents that overlap the saved evaluation sets marked."""
@@ -113,9 +117,7 @@ def tabulate(config: Config, corpus: Corpus, tokenizer: str, scorers: dict[str, 
 
 def _check(scored: Scored) -> None:
     corpus, swept = scored.config.corpus, scored.config.filter
-    counts = replace(
-        scored, config=scored.config.model_copy(update={"filter": swept.model_copy(update={"before": ()})})
-    ).counts
+    counts = scored.counts_under(Rule(dedup=corpus.dedup[0]))
     where = ", ".join(corpus.path)
     if not counts["usable"]:
         mend = "raise corpus.sample" if counts["unsampled"] else "check corpus.text_field"
@@ -146,6 +148,3 @@ def score_corpus(config: Config, workers: Workers) -> Scored:
     scored = tabulate(config, corpus, tokenizer, {name: one.prepare(corpus, tokenizer) for name, one in chosen.items()})
     _check(scored)
     return scored
-
-
-CONTROL = ScoreSettings.model_validate({"score": {"random": 1_000_003}, "name": "control"})

@@ -231,7 +231,7 @@ class Tracker:
     def _log_trial(self, result: Result) -> None:
         trial, numbers = result.trial, _trial_numbers(result, self._evaluations)
         purpose = "" if trial.role == "race" else f", {trial.role}"
-        name = f"{trial.arm.id}, {short(trial.rung.params)}, {result.epochs:.2g} epochs, seed {trial.seed}{purpose}"
+        name = f"{trial.arm.id}, {short(trial.rung.params)}, E={result.epochs:.2g}, seed {trial.seed}{purpose}"
         run = self._run(result.key, name, {TRIAL: result.key, PARENT: self._parent})
         if run.data.tags.get(LOGGED) == (mark := digest(numbers, self._parent)):
             return

@@ -60,7 +60,7 @@ def run(arguments: Namespace) -> int:
     return _show_outcome(api.run(arguments.config, *arguments.overrides))
 
 
-def map(arguments: Namespace) -> None:  # noqa: A001
+def map(arguments: Namespace) -> None:
     fitted = api.budget_map(arguments.config, *arguments.overrides)
     show_map(fitted)
     say([findings.about_point(fitted.at(load_config(arguments.config, arguments.overrides).budget.resolve().tokens))])

@@ -75,9 +75,8 @@ def check_map(whole: dict, runs: pd.DataFrame) -> None:
     for pool, own in runs[(runs.role == "backtest") & (runs.pool != "whole")].groupby("pool"):
         truth = own.groupby("arm").news.mean()
         point = fitted.at(own.epochs.min() * fitted.arms[0].unique_tokens)
-        print(
-            f"{pool}: the map picks {point.pick}, the best is {truth.idxmin()}, regret {truth[point.pick] - truth.min():.3f}"
-        )
+        regret = truth[point.pick] - truth.min()
+        print(f"{pool}: the map picks {point.pick}, the best is {truth.idxmin()}, regret {regret:.3f}")
 
 
 def main() -> None:

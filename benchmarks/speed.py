@@ -1,6 +1,6 @@
 """keepline and its peers side by side, on the same cores and inputs. Run it on an idle machine.
 
-    python benchmarks/speed.py DATA [scoring] [export] [replan]
+    python benchmarks/speed.py DATA [bpe] [lowercased] [wordpiece] [export] [replan]
 
 Each part checks that the two results agree, then prints their ratio.
 """
@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -110,23 +111,21 @@ def datatrove(folder: Path, tokenizer: str | None = None, output: Path | None = 
     return timed(work)
 
 
-def scoring(work: Path) -> None:
+def scoring(name: str, settings: dict, work: Path) -> None:
     from keepline.filtering import tokenizer_files
 
     texts = [record["text"][:8000] for record in records_in(work / "corpus" / "0.jsonl.gz")]
     reading = datatrove(work / "corpus")[0] - datatrove(work / "tiny")[0]
-    for name, settings in {"bpe": {}, "lowercased": {"lowercase": True}, "wordpiece": {"model": "wordpiece"}}.items():
-        tokenizer = tokenizer_files.fit(tokenizer_files.TokenizerSettings(**settings), texts)
-        tokenizer.save(file := str(work / f"{name}.json"))
-        config = write_config(work, name, tokenizer=file, filter={"thresholds": [THRESHOLD]})
-        ours, our_start = command("plan", config), command("plan", config, "corpus.path=tiny", f"out={name}-tiny")
-        (theirs, tokens), their_start = datatrove(work / "corpus", file), datatrove(work / "tiny", file)[0]
-        assert tokens == json.loads((work / name / "plan.json").read_text())["arms"][0]["unique_tokens"]
-        print(
-            f"scoring, {name}: {theirs / ours:.1f}x ({ours:.1f} s against {theirs:.1f} s); less start-up of "
-            f"{our_start:.1f} s and {their_start:.1f} s, {(theirs - their_start) / (ours - our_start):.1f}x, "
-            f"which is {(ours - our_start) / reading:.1f} times datatrove's reading and parsing alone"
-        )
+    tokenizer_files.fit(tokenizer_files.TokenizerSettings(**settings), texts).save(file := str(work / f"{name}.json"))
+    config = write_config(work, name, tokenizer=file, filter={"thresholds": [THRESHOLD]})
+    ours, our_start = command("plan", config), command("plan", config, "corpus.path=tiny", f"out={name}-tiny")
+    (theirs, tokens), their_start = datatrove(work / "corpus", file), datatrove(work / "tiny", file)[0]
+    assert tokens == json.loads((work / name / "plan.json").read_text())["arms"][0]["unique_tokens"]
+    print(
+        f"scoring, {name}: {theirs / ours:.1f}x ({ours:.1f} s against {theirs:.1f} s); less start-up of "
+        f"{our_start:.1f} s and {their_start:.1f} s, {(theirs - their_start) / (ours - our_start):.1f}x, "
+        f"which is {(ours - our_start) / reading:.1f} times datatrove's reading and parsing alone"
+    )
 
 
 def export(work: Path) -> None:
@@ -159,7 +158,8 @@ def replan(work: Path) -> None:
         print(f"{label}: a first plan, with fitting and audit, {first:.1f} s; a new threshold and budget {again:.1f} s")
 
 
-PARTS = {"scoring": scoring, "export": export, "replan": replan}
+TOKENIZERS = {"bpe": {}, "lowercased": {"lowercase": True}, "wordpiece": {"model": "wordpiece"}}
+PARTS = {name: partial(scoring, name, one) for name, one in TOKENIZERS.items()} | {"export": export, "replan": replan}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:

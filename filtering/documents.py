@@ -50,8 +50,8 @@ class Batch:
     encoded: list[bytes]
     status: NDArray[np.int8]
     reading: Reading
-    # Token counts by tokenizer file: the counting tokenizer is often the scoring one too.
-    counts: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    # Token ids and counts by tokenizer file: the counting tokenizer is often the scoring one too.
+    encodings: dict[str, tuple[NDArray[np.uint32], NDArray[np.int64]]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.texts)

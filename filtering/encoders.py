@@ -25,7 +25,7 @@ PROBES = (
     "x" * 150 + " https://a.example/b_c?d=1 " + "=" * 70,
 )
 
-_PLAIN = b"\t\n\r" + bytes(range(32, 127))
+PLAIN = b"\t\n\r" + bytes(range(32, 127))
 _WORD_START = re.compile(r"(?<=\w)(?= \w)")
 _NON_ASCII = re.compile(r"[^\x00-\x7f]+")
 _CHARACTERWISE = {"NFD", "NFKD", "Lowercase", "StripAccents"}
@@ -39,6 +39,11 @@ def plain_spec(path: str) -> dict[str, Any]:
     if "dropout" in spec["model"]:
         spec["model"]["dropout"] = None
     return spec
+
+
+def unusual_characters(encoded: bytes) -> str:
+    """All but printable ASCII and its line ends: far quicker to look through than the whole text."""
+    return encoded.translate(None, PLAIN).decode()
 
 
 def _parts(text: str) -> list[str]:
@@ -129,7 +134,7 @@ class Encoder:
 
     def _doubtful(self, fast: Encode, encoded: Sequence[bytes]) -> list[int]:
         """The texts with a character on which the encoders differ: libraries follow different Unicode versions."""
-        unusual = [text.translate(None, _PLAIN).decode() for text in encoded]
+        unusual = list(map(unusual_characters, encoded))
         present = set().union(*unusual)
         if new := sorted(present - self._tried):
             self._tried.update(new)

@@ -65,7 +65,8 @@ def _score_batch(job: _Pass, batch: Batch, names: list[str]) -> dict[str, pa.Tab
             batch.set_aside(index, Status.UNSAMPLED)
     tokens = np.zeros(len(batch), np.int64)
     if job.tokenizer:
-        tokens = batch.counts[job.tokenizer] = load_encoder(job.tokenizer).encode(batch.texts, batch.encoded)[1]
+        batch.encodings[job.tokenizer] = load_encoder(job.tokenizer).encode(batch.texts, batch.encoded)
+        tokens = batch.encodings[job.tokenizer][1]
     ids = [label(lookup(record, job.reading.id_field)) for record in batch.records]
     chars = list(map(len, batch.texts))
     # A record that one scorer rejects has no score from it, and stays usable for the others.

@@ -20,7 +20,7 @@ from keepline.sweep.arms import Arm
 from keepline.sweep.quantities import percent
 from keepline.sweep.scored import Scored
 
-GROUPS_SHOWN, WORDS_SHOWN, EXAMPLES_SHOWN = 15, 30, 3
+GROUPS_SHOWN, WORDS_SHOWN, EXAMPLES_SHOWN, ARMS_WITH_EXAMPLES, WARNINGS_PER_GROUPING = 15, 30, 3, 20, 5
 # Chosen: a group is named when it keeps under this much of the share that the arm keeps overall.
 WIPED_OUT, ENOUGH_DOCUMENTS = 0.35, 10
 
@@ -104,20 +104,13 @@ def _wiping_arm(group: Group, arms: Sequence[Arm]) -> Arm | None:
     return max(wiping, key=lambda arm: arm.share, default=None)
 
 
-def _remedy(scored: Scored, arm: Arm, by: str, name: str, scores: np.ndarray, tokens: np.ndarray) -> str:
-    if by == "source":
-        return f"filter.exempt: [{name}] would keep it, and filter.per_source: true its share"
+def _threshold_that_saves(arm: Arm, scores: np.ndarray, tokens: np.ndarray) -> str:
     cut, known = arm.rule.cut, ~np.isnan(scores) & (tokens > 0)
     if not cut or not known.any():
         return "filter.missing: keep would keep what has no score"
     sign = -1 if cut.high is None else 1
-    order = np.argsort(sign * scores[known])
-    middle = (sign * scores[known])[order][np.searchsorted(np.cumsum(tokens[known][order]), tokens[known].sum() / 2)]
-    value = sign * round_outward(np.array([middle]), 3)[0]
-    own = (
-        f"; so would filter.per_source: true with corpus.source_field: {by}" if by in scored.config.audit.fields else ""
-    )
-    return f"a threshold of {value:g} would keep half of it{own}"
+    middle = np.quantile(sign * scores[known], [0.5], weights=tokens[known], method="inverted_cdf")
+    return f"a threshold of {sign * round_outward(middle, 3)[0]:g} would keep half of it"
 
 
 def _depleted_words(words: list[list[str]], present: np.ndarray, kept: np.ndarray) -> list[tuple[str, float]]:
@@ -161,64 +154,85 @@ def _probes(scored: Scored, arms: Sequence[Arm]) -> list[Group]:
     return groups
 
 
+@dataclass(frozen=True)
+class _Sample:
+    """`tokens` has a row for no filter and one for each arm: a document's tokens if it is kept, else zero."""
+
+    table: pa.Table
+    tokens: np.ndarray
+    scores: dict[str, np.ndarray]
+    labels: dict[str, np.ndarray]
+    by_source: dict[str, np.ndarray]
+
+    def scores_under(self, arm: Arm) -> np.ndarray:
+        assert arm.rule.cut
+        return self.scores[arm.rule.cut.scorer]
+
+
+def _sample(scored: Scored, arms: Sequence[Arm], table: pa.Table) -> _Sample:
+    table = table.sort_by([("shard", "ascending"), ("row", "ascending")])
+    starts = np.searchsorted(table["shard"].to_numpy(), np.arange(1, len(scored.views)))
+    tasks = list(zip(scored.views, np.split(table["row"].to_numpy(), starts), strict=True))
+    rules = [scored.base, *(arm.rule for arm in arms)]
+    facts = list(scored.corpus.workers.map(partial(_shard_facts, rules), tasks))
+    by_source: dict[str, np.ndarray] = {}
+    for sums, *_ in facts:
+        by_source.update({name: by_source.get(name, 0) + row for name, row in sums.items()})
+    grouping = [name for name in table.column_names if name.startswith("by:")]
+    return _Sample(
+        table,
+        tokens=np.concatenate([kept for _, kept, _ in facts], axis=1),
+        scores={name: np.concatenate([found[name] for *_, found in facts]) for name in scored.scorers},
+        labels={name[3:]: np.array([value or "" for value in table[name].to_pylist()]) for name in grouping},
+        by_source=by_source,
+    )
+
+
+def _warning(scored: Scored, sample: _Sample, by: str, group: Group, arm: Arm) -> str:
+    if by == "source":
+        remedy = f"filter.exempt: [{group.name}] would keep it, and filter.per_source: true its share"
+    else:
+        mine = sample.labels[by] == group.name
+        remedy = _threshold_that_saves(arm, sample.scores_under(arm)[mine], sample.tokens[0][mine])
+    if by in scored.config.audit.fields:
+        remedy += f", and filter.per_source: true with corpus.source_field: {by} its share"
+    return (
+        f"The {by} “{group.name}” ({percent(group.share)} of the tokens) is nearly wiped out from {arm.id} on, "
+        f"which keeps {percent(group.kept[arm.id])} of it; {remedy}."
+    )
+
+
 def audit_arms(scored: Scored, all_arms: Sequence[Arm], pick: str | None) -> Audit | None:
     settings = scored.config.audit
     arms = [arm for arm in all_arms if arm.rule.cut and arm.unique_tokens]
     if not arms or not settings.documents:
         return None
-    focus = next((arm for arm in arms if arm.id == pick), None) or min(arms, key=lambda arm: abs(arm.share - 0.5))
-    table = profile(scored.corpus, scored.views, settings.documents, settings.fields)
-    if not len(table):
+    if not len(table := profile(scored.corpus, scored.views, settings.documents, settings.fields)):
         return None
-    table = table.sort_by([("shard", "ascending"), ("row", "ascending")])
-    per_shard = np.split(
-        table["row"].to_numpy(), np.searchsorted(table["shard"].to_numpy(), np.arange(1, len(scored.views)))
-    )
-    task = partial(_shard_facts, [scored.base, *(arm.rule for arm in arms)])
-    facts = list(scored.corpus.workers.map(task, list(zip(scored.views, per_shard, strict=True))))
-    tokens = np.concatenate([kept for _, kept, _ in facts], axis=1)
-    scores = {name: np.concatenate([found[name] for *_, found in facts]) for name in scored.scorers}
+    sample = _sample(scored, arms, table)
+    focus = next((arm for arm in arms if arm.id == pick), None) or min(arms, key=lambda arm: abs(arm.share - 0.5))
 
-    by_source: dict[str, np.ndarray] = {}
-    for sums, *_ in facts:
-        by_source.update({name: by_source.get(name, 0) + row for name, row in sums.items()})
-    groups, warnings = {"source": _groups(by_source, arms)} if by_source else {}, []
-    labels = {
-        name[3:]: np.array([value or "" for value in table[name].to_pylist()])
-        for name in table.column_names
-        if name[:3] == "by:"
-    }
-    for by, values in labels.items():
+    groups = {"source": _groups(sample.by_source, arms)} if sample.by_source else {}
+    for by, values in sample.labels.items():
         names, ids = np.unique(values, return_inverse=True)
-        if any(names):
-            groups[by] = _groups(_sums(names.tolist(), ids, tokens), arms)
+        if any(names) and by not in groups:
+            groups[by] = _groups(_sums(names.tolist(), ids, sample.tokens), arms)
+    warnings = []
     for by, found in groups.items():
-        wiped = {group.name: arm for group in found if (arm := _wiping_arm(group, arms))}
-        for group in [group for group in found if group.name in wiped and by not in ("topic", "length")][:5]:
-            arm, mine = wiped[group.name], labels[by] == group.name if by in labels else slice(None)
-            remedy = _remedy(
-                scored, arm, by, group.name, scores[arm.rule.cut.scorer if arm.rule.cut else ""][mine], tokens[0][mine]
-            )
-            warnings.append(
-                f"The {by} “{group.name}” ({percent(group.share)} of the tokens) is nearly wiped out from {arm.id} on, "
-                f"which keeps {percent(group.kept[arm.id])} of it; {remedy}."
-            )
-        groups[by] = [group for at, group in enumerate(found) if at < GROUPS_SHOWN or group.name in wiped][
-            : 4 * GROUPS_SHOWN
-        ]
+        wiped = [(group, arm) for group in found if (arm := _wiping_arm(group, arms))][:GROUPS_SHOWN]
+        if by not in ("topic", "length"):
+            warnings += [_warning(scored, sample, by, group, arm) for group, arm in wiped[:WARNINGS_PER_GROUPING]]
+        groups[by] = found[:GROUPS_SHOWN] + [group for group, _ in wiped if group not in found[:GROUPS_SHOWN]]
     if probes := _probes(scored, arms):
         groups["probe"] = probes
-        warnings += [
-            f"{focus.id} keeps {percent(one.kept[focus.id])} of the probe “{one.name}”."
-            for one in probes
-            if focus.id in one.kept
-        ]
+        scorable = [probe for probe in probes if focus.id in probe.kept]
+        warnings += [f"{focus.id} keeps {percent(one.kept[focus.id])} of the probe “{one.name}”." for one in scorable]
 
-    present, kept = tokens[0] > 0, dict(zip((arm.id for arm in arms), tokens[1:] > 0, strict=True))
+    present, kept = sample.tokens[0] > 0, dict(zip((arm.id for arm in arms), sample.tokens[1:] > 0, strict=True))
     examples = {
-        arm.id: _examples(table, arm, scores[arm.rule.cut.scorer], present, kept[arm.id])
-        for arm in (focus, *arms[:20])
-        if arm.rule.cut and arm.threshold is not None
+        arm.id: _examples(sample.table, arm, sample.scores_under(arm), present, kept[arm.id])
+        for arm in (focus, *arms[:ARMS_WITH_EXAMPLES])
+        if arm.threshold is not None
     }
-    words = _depleted_words(table["words"].to_pylist(), present, kept[focus.id] & present)
+    words = _depleted_words(sample.table["words"].to_pylist(), present, kept[focus.id] & present)
     return Audit(len(table), focus.id, groups, warnings, words, examples)

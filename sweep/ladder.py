@@ -11,8 +11,8 @@ from keepline.sweep.quantities import flops
 from keepline.trainers.recipe import Recipe
 from keepline.trainers.shapes import Shape, nearest_shape
 
-# Chosen: about 25 minutes on two CPU cores, or an hour on one large GPU.
-DEFAULT_FLOPS = {"cpu": 2e14, "gpu": 3e17}
+# Chosen: about 20 minutes on two CPU cores, or an estimated hour on one large GPU.
+DEFAULT_FLOPS = {"cpu": 1e14, "gpu": 3e17}
 FIRST_SEEDS = 2
 MAP_TRIALS = 9
 LOWER_RUNG_IS_CHEAPER = 4

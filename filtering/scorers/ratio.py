@@ -1,6 +1,5 @@
 """Tokens per character (Geiping and Goldstein 2023): text that the tokenizer compresses badly scores high."""
 
-import re
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
@@ -10,12 +9,12 @@ import numpy as np
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import Batch
-from keepline.filtering.encoders import load_encoder
+from keepline.filtering.encoders import PLAIN, Encoded, load_encoder, unusual_characters
 from keepline.filtering.errors import InputError
 from keepline.filtering.scorers.base import Scorer, Scores
 from keepline.filtering.tokenizer_files import TokenizerChoice, TokenizerSettings
 
-_EXTRA_SPACE = re.compile(r"(?<=\s)\s+")
+LONG_WORD = 30
 
 
 class Losses:
@@ -26,33 +25,49 @@ class Losses:
     """
 
     def __init__(self, path: str) -> None:
-        encoder = load_encoder(path)
+        self._encoder = encoder = load_encoder(path)
         model = encoder.spec["model"]
-        self._reference = encoder.reference
         self.unknown = (
-            self._reference.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+            encoder.reference.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
         )
         self._folds_space = self._count("a" + " \n" * 100 + "a") <= self._count("a a")
         byte_level = "ByteLevel" in str(encoder.spec["pre_tokenizer"]) and len(model["vocab"]) >= 256
         self.lossless = byte_level and encoder.spec["normalizer"] is None and self.unknown is None
+        every_letter = " ".join(f"{char} a{char} {char * LONG_WORD}" for char in PLAIN.decode())
+        self._spells_ascii = self.unknown not in encoder.reference.encode(every_letter).ids
         self._seen: set[str] = set()
         self._deleted: set[str] = set()
+        self._try(set(PLAIN.decode()))
+        self._always_checked = frozenset(self._deleted)
 
     def _count(self, text: str) -> int:
-        return len(self._reference.encode(text, add_special_tokens=False))
+        return len(self._encoder.reference.encode(text, add_special_tokens=False))
 
-    def deleted(self, text: str) -> int:
-        present = set(text)
-        for char in present - self._seen:
-            self._seen.add(char)
+    def _try(self, characters: set[str]) -> None:
+        for char in characters - self._seen:
             if not char.isspace() and self._count(f"a {char * 8} a") <= self._count("a  a"):
                 self._deleted.add(char)
-        spaces = sum(map(len, _EXTRA_SPACE.findall(text))) if self._folds_space else 0
-        return spaces + sum(map(text.count, present & self._deleted))
+        self._seen |= characters
+
+    def deleted(self, text: str, encoded: bytes) -> int:
+        present = set(unusual_characters(encoded))
+        self._try(present)
+        spaces = len(text) - len(" ".join(text.split())) if self._folds_space else 0
+        return spaces + sum(map(text.count, present & self._deleted | self._always_checked))
+
+    def holding_unknowns(self, ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Which of the encoded texts have an unknown token."""
+        return np.unique(np.searchsorted(np.cumsum(counts), np.flatnonzero(ids == self.unknown), side="right"))
 
     def hidden(self, text: str) -> int:
-        """The characters under unknown tokens, less the one that each such token already counts for."""
-        found = self._reference.encode(text, add_special_tokens=False)
+        """The characters under unknown tokens, less the one that each such token already counts for.
+
+        Only `tokenizers` tells what a token covers, and it is slow, so it sees just the words that could hold one.
+        """
+        words = text.split()
+        if self._spells_ascii:
+            words = [word for word in words if len(word) > LONG_WORD or not (word.isascii() and word.isprintable())]
+        found = self._encoder.reference.encode(" ".join(words), add_special_tokens=False)
         spans = (span for token, span in zip(found.ids, found.offsets, strict=True) if token == self.unknown)
         return sum(max(0, end - start - 1) for start, end in spans)
 
@@ -60,19 +75,17 @@ class Losses:
 _losses = lru_cache(16)(Losses)
 
 
-def _ratios(path: str, texts: list[str], encoded: list[bytes], counted: np.ndarray | None = None) -> Scores:
+def _ratios(path: str, texts: list[str], encoded: list[bytes], known: Encoded | None = None) -> Scores:
     losses = _losses(path)
     chars = np.fromiter(map(len, texts), np.int64, len(texts))
+    ids, tokens = known or load_encoder(path).encode(texts, encoded)
     if losses.lossless:
-        tokens = load_encoder(path).encode(texts, encoded)[1] if counted is None else counted
         return tokens / np.maximum(chars, 1)
-    ids, tokens = load_encoder(path).encode(texts, encoded)
-    owners = np.searchsorted(np.cumsum(tokens), np.flatnonzero(ids == losses.unknown), side="right")
-    tokens = tokens.copy()
-    for index in np.unique(owners):
-        tokens[index] += losses.hidden(texts[index])
-    chars -= np.fromiter(map(losses.deleted, texts), np.int64, len(texts))
-    return np.where((chars > 0) & (tokens > 0), tokens / np.maximum(chars, 1), 1.0)
+    counted = tokens.copy()
+    for index in losses.holding_unknowns(ids, tokens):
+        counted[index] += losses.hidden(texts[index])
+    chars -= np.fromiter(map(losses.deleted, texts, encoded), np.int64, len(texts))
+    return np.where((chars > 0) & (counted > 0), counted / np.maximum(chars, 1), 1.0)
 
 
 class Ratio(Scorer):
@@ -102,7 +115,7 @@ class Ratio(Scorer):
 
     def score(self, batch: Batch) -> Scores:
         if not self._source_files:
-            return _ratios(self._file, batch.texts, batch.encoded, batch.counts.get(self._file))
+            return _ratios(self._file, batch.texts, batch.encoded, batch.encodings.get(self._file))
         rows_of = defaultdict(list)
         for row, source in enumerate(batch.sources):
             rows_of[self._source_files.get(source, self._file)].append(row)

@@ -1,6 +1,6 @@
 """Nine backtests on real web text: three pool sizes by three targets, at 0.46M parameters and 10M tokens.
 
-    python benchmarks/backtest.py DATA WORK [--seeds 3]
+    python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third]
 
 DATA holds web/ and eval/ as docs/evidence.md describes. Run again, it resumes. With three seeds it takes about
 three and a half hours on two cores.
@@ -84,13 +84,15 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--seeds", type=int, default=3, help="at the full budget")
+    parser.add_argument("--pools", nargs="+", choices=POOLS, default=list(POOLS))
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("keepline").setLevel(logging.INFO)
 
     methods, runs = [], []
     studies = configs(arguments.data.resolve(), arguments.work.resolve())
-    for pool, config in studies.items():
+    for pool in arguments.pools:
+        config = studies[pool]
         for target in config["eval"]:
             result = keepline.backtest(config, f"eval.{target}.weight=1", f"sweep.backtest_seeds={arguments.seeds}")
             methods.append(

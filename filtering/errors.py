@@ -3,7 +3,7 @@
 import re
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]+@|(?<=://)[^/\s:@]+:(?!\d+(?:/|$))[^\s@]+@")
-_QUERY = re.compile(r"(://[^\s?]+\?)[^\s'\"=]+=[^\s'\"]*")
+_QUERY = re.compile(r"(://[^\s?#]+\?)[^\s'\"=]+=[^\s'\"]*")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -19,7 +19,7 @@ def _is_listening(port: int) -> bool:
 
 
 def serve(config: Config, port: int) -> None:
-    command, settings = ui_command(config, port)
+    command, settings, page = ui_command(config, port)
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError) as error:
@@ -35,7 +35,7 @@ def serve(config: Config, port: int) -> None:
             while server.poll() is None and not _is_listening(port):
                 time.sleep(0.2)
             if server.poll() is None:
-                log.info("Open http://127.0.0.1:%d/#/experiments?workflowType=machine_learning (Ctrl-C stops it)", port)
+                log.info("Open http://127.0.0.1:%d/%s (Ctrl-C stops it)", port, page)
             if server.wait():
                 output.seek(0)
                 raise OSError(f"MLflow's server stopped: {output.read()[-500:].strip()}")

@@ -82,8 +82,8 @@ def _artifacts_beside(uri: str, out: Path) -> str | None:
     return (folder / ARTIFACTS).as_uri()
 
 
-def ui_command(config: Config, port: int) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that serve a study's SQLite store on loopback."""
+def ui_command(config: Config, port: int) -> tuple[list[str], dict[str, str], str]:
+    """The command and environment that serve a study's SQLite store on loopback, and the page of its runs."""
     out = Path(config.out)
     uri = named_server(config) or _embedded(out)
     if not uri.startswith(SQLITE):
@@ -92,7 +92,13 @@ def ui_command(config: Config, port: int) -> tuple[list[str], dict[str, str]]:
         raise InputError(f"there is no MLflow store at {uri.removeprefix(SQLITE)} yet; `keepline run` makes it")
     options = ["--backend-store-uri", uri, "--default-artifact-root", str(_artifacts_beside(uri, out))]
     options += ["--no-serve-artifacts", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    return [sys.executable, "-P", "-m", "mlflow", "server", *options], PRIVATE | SERVER
+    with closing(sqlite3.connect(uri.removeprefix(SQLITE))) as store:
+        found = store.execute(
+            "SELECT experiment_id FROM experiments WHERE name = ?", [config.mlflow.experiment]
+        ).fetchone()
+    # MLflow's front page is its view for language-model apps, which hides training runs.
+    page = f"#/experiments/{found[0] if found else 0}/runs?workflowType=machine_learning"
+    return [sys.executable, "-P", "-m", "mlflow", "server", *options], PRIVATE | SERVER, page
 
 
 def _name(text: str) -> str:

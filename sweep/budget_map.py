@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from keepline.sweep.arms import Arm
-from keepline.sweep.evidence import keeps_most
+from keepline.sweep.evidence import Standing, keeps_most
 from keepline.sweep.law import Law, Runs, fit_law
+from keepline.sweep.repetition import applies, published_cost
 from keepline.sweep.suite import Suite
 from keepline.sweep.trials import DECIDING_ROLES, Result
 
@@ -39,13 +40,17 @@ class BudgetMap:
     tokens: float
     epochs_seen: tuple[float, float]
     tolerance: float
+    # Tiny models can shrug off repeats that hurt large ones, so the published cost serves as a floor where it applies.
+    at_least_published_cost: bool = False
+
+    def _loss(self, arm: str, epochs: float) -> float:
+        unique = self.tokens / np.array([epochs, 1.0])
+        repeated, fresh = self.law.loss(self.params, self.tokens, unique, self.law.quality[arm]).tolist()
+        return max(repeated, fresh * (1 + published_cost(epochs))) if self.at_least_published_cost else repeated
 
     def at(self, budget_tokens: float) -> Point:
         epochs = {arm.id: max(1.0, budget_tokens / arm.unique_tokens) for arm in self.arms}
-        losses = {
-            name: float(self.law.loss(self.params, self.tokens, self.tokens / count, self.law.quality[name]))
-            for name, count in epochs.items()
-        }
+        losses = {name: self._loss(name, count) for name, count in epochs.items()}
         # As in the decision, a difference within the noise goes to the arm that keeps more.
         close = [arm for arm in self.arms if losses[arm.id] <= min(losses.values()) * (1 + self.tolerance)]
         fewest, most = self.epochs_seen
@@ -68,10 +73,9 @@ class BudgetMap:
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "BudgetMap":
+        stored = cls(**{name: value[name] for name in cls.__dataclass_fields__})
         arms = [Arm.from_json(arm) for arm in value["arms"]]
-        return cls(
-            Law(**value["law"]), arms, value["params"], value["tokens"], tuple(value["epochs_seen"]), value["tolerance"]
-        )
+        return replace(stored, law=Law(**value["law"]), arms=arms, epochs_seen=tuple(value["epochs_seen"]))
 
 
 def fit_results(results: Sequence[Result], losses: Sequence[float], paired: bool = True) -> Law:
@@ -94,10 +98,11 @@ def map_of(law: Law, results: Sequence[Result], params: float, tokens: float) ->
     return BudgetMap(law, ordered, params, tokens, (min(epochs), max(epochs)), tolerance)
 
 
-def fit_map(results: Sequence[Result], suite: Suite) -> BudgetMap | None:
+def fit_map(results: Sequence[Result], suite: Suite, objective: str = "causal") -> BudgetMap | None:
     """None if no trials were run for a map: at one budget, quality and repetition cannot be told apart."""
     rung = next((result.trial.rung for result in results if result.trial.role == "map"), None)
     used = [one for one in results if one.trial.rung == rung and one.trial.role in FITTED_ROLES and not one.diverged]
     if not rung or not used or not suite.deciding(used):
         return None
-    return map_of(fit_results(used, list(map(suite.score(used), used))), used, rung.params, rung.tokens)
+    fitted = map_of(fit_results(used, list(map(suite.score(used), used))), used, rung.params, rung.tokens)
+    return replace(fitted, at_least_published_cost=applies(Standing(rung, used, suite), objective))

@@ -198,7 +198,7 @@ def run_study(session: Session) -> Outcome:
             lab.train(earlier) if earlier else Search(plan.trainable, ladder, config.sweep, suite, lab, objective).run()
         )
         decision = decide(results, suite, ladder, plan.budget, objective)
-        budget_map = fit_map(results, suite)
+        budget_map = fit_map(results, suite, objective)
         unmapped = ["The allowance left nothing for the budget map; raise sweep.flops to get one."]
         decision = replace(
             decision, notes=decision.notes + targets.notes + unmapped * (config.sweep.map and not budget_map)

@@ -118,6 +118,14 @@ def test_the_map_predicts_budgets_that_it_was_not_fitted_on():
     assert fitted.at(1e11).measured and not fitted.at(5e12).measured
 
 
+def test_the_map_does_not_trust_a_proxy_that_feels_no_repetition():
+    _, results, _ = study(
+        lambda trial: 2.5 - 0.03 * (1 - trial.arm.share), pool=1e11, noise=0.001, map=True, flops=3e15
+    )
+    assert fit_map(results, SUITE).at(5e11).pick == "no-filter"
+    assert fit_map(results, SUITE, "mlm").at(5e11).pick != "no-filter"
+
+
 @pytest.fixture(scope="module")
 def published(shared):
     return pd.read_csv(shared / "published" / "datablations_runs_all.csv").assign(

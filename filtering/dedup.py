@@ -15,7 +15,7 @@ from keepline.filtering.encoders import load_encoder
 from keepline.filtering.ngrams import Words, scramble, shingles, split_words
 from keepline.filtering.repeats import Keyed, find_repeats
 from keepline.filtering.rules import Rule, Tier
-from keepline.filtering.store import atomic, digest
+from keepline.filtering.store import atomic_file, digest
 from keepline.filtering.views import CUT_FIELDS, Columns, View, without
 
 # Cited: FineWeb's MinHash settings, which catch 77% of pairs at a similarity of 0.8 and nearly all at 0.9.
@@ -92,7 +92,7 @@ def _cut_windows(tokenizer: str, task: tuple[View, Path, Path]) -> None:
             left = without(batch.encoded[row - batch.start], ranges)
             tokens = load_encoder(tokenizer).encode([left])[1][0] if left.strip() else 0
             cuts += [(row, start, end, tokens) for start, end in ranges]
-    with atomic(target) as partial_path, partial_path.open("wb") as file:
+    with atomic_file(target) as file:
         np.save(file, np.array(cuts, CUT_FIELDS))
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from keepline.filtering.errors import InputError
-from keepline.filtering.store import atomic, read_json, write_json
-from keepline.filtering.tiering import ID_PARTS, WORK, Tiering, checksum, read_receipt, tier_shard
+from keepline.filtering.store import atomic_file, read_json, write_json
+from keepline.filtering.tiering import ID_PARTS, WORK, Tiering, checksum, file_entry, read_receipt, tier_shard
 from keepline.filtering.views import View
 from keepline.filtering.workers import Workers
 
@@ -81,10 +81,6 @@ def _tier_and_place(job: Tiering, task: tuple[int, View]) -> None:
         _place(job.folder, task[0])
 
 
-def _entry(path: Path) -> Entry:
-    return {"bytes": path.stat().st_size, "sha256": checksum(path)}
-
-
 def write_export(
     job: Tiering, views: Sequence[View], key: str, about: Mapping[str, Any], workers: Workers
 ) -> dict[str, Any]:
@@ -97,7 +93,7 @@ def write_export(
     tiers: dict[str, dict[str, int]] = {"kept": {"records": 0, "tokens": 0}}
     files: dict[str, Entry] = {}
     pending = folder / WORK / "pending" / str(WHOLE)
-    with atomic(pending / KEEP_LIST) as partial_path, partial_path.open("wb") as keep_list:
+    with atomic_file(pending / KEEP_LIST) as keep_list:
         for index in range(len(views)):
             receipt = read_receipt(folder, index) or {}
             for name, counts in receipt["tiers"].items():
@@ -107,7 +103,7 @@ def write_export(
                 shutil.copyfileobj(part, keep_list)
     if job.tokens:
         shutil.copyfile(job.tokens.tokenizer, pending / "tokenizer.json")
-    whole = {path.name: _entry(path) for path in pending.iterdir() if path.name in (KEEP_LIST, "tokenizer.json")}
+    whole = {path.name: file_entry(path) for path in pending.iterdir() if path.name in (KEEP_LIST, "tokenizer.json")}
     ordered = {name: tiers[name] for name in job.names if name in tiers}
     manifest = {
         **about,
@@ -116,6 +112,8 @@ def write_export(
         "files": files | whole,
     }
     write_json(pending / MANIFEST, manifest)
-    write_json(folder / WORK / "receipts" / f"{WHOLE}.json", {"files": whole | {MANIFEST: _entry(pending / MANIFEST)}})
+    write_json(
+        folder / WORK / "receipts" / f"{WHOLE}.json", {"files": whole | {MANIFEST: file_entry(pending / MANIFEST)}}
+    )
     _place(folder, WHOLE)
     return manifest

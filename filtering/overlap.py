@@ -13,7 +13,7 @@ from keepline.filtering.documents import read_documents
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.ngrams import Hashes, Positions, split_words
 from keepline.filtering.settings import Reading
-from keepline.filtering.store import atomic, digest
+from keepline.filtering.store import atomic_file, digest
 
 # Cited: GPT-3 matched 13 words, and 8 for short items. Fewer words than that match by chance.
 LONG, SHORT = 13, 8
@@ -37,7 +37,7 @@ def save_ngrams(items: Sequence[str], out: Path) -> str:
     key = digest(items)
     path = out / "overlap" / f"{key}.npz"
     if not path.exists():
-        with atomic(path) as partial_path, partial_path.open("wb") as file:
+        with atomic_file(path) as file:
             ngrams = item_ngrams(items)
             np.savez(file, long=np.unique(ngrams[LONG][0]), short=np.unique(ngrams[SHORT][0]))
     return key
@@ -89,7 +89,7 @@ def _scan(reading: Reading, task: tuple[Shard, dict[Path, Path]]) -> None:
                 rows[path].append(batch.start + words.documents[first[hits]])
                 hashes[path].append(queries[hits])
     for path, target in targets.items():
-        with atomic(target) as partial_path, partial_path.open("wb") as file:
+        with atomic_file(target) as file:
             np.savez(file, rows=np.concatenate(rows[path]), hashes=np.concatenate(hashes[path]))
 
 

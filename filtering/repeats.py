@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from keepline.filtering.store import atomic
+from keepline.filtering.store import atomic, atomic_file
 from keepline.filtering.workers import Workers
 
 PARTITION_ROWS = 4_000_000
@@ -80,7 +80,7 @@ def _gather(folder: Path, shards: int, partitions: int, task: tuple[int, Path]) 
     shard, target = task
     files = (folder / f"repeats-{partition}.arrow" for partition in range(partitions))
     places = [columns[0] for file in files for columns in _read_group(file, shard, shards)]
-    with atomic(target) as partial_path, partial_path.open("wb") as file:
+    with atomic_file(target) as file:
         np.save(file, np.unique(np.concatenate([np.empty(0, np.int64), *places])))
 
 

@@ -66,6 +66,11 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def file_entry(path: Path) -> dict[str, Any]:
+    """What a receipt and the manifest say of a file."""
+    return {"bytes": path.stat().st_size, "sha256": checksum(path)}
+
+
 def _id_line(batch: Batch, at: int) -> bytes:
     """One id a line: bare where that is unambiguous, otherwise as JSON. A record without one is named by its place."""
     value = lookup(batch.records[at], batch.reading.id_field)
@@ -138,9 +143,7 @@ def tier_shard(job: Tiering, task: tuple[int, View]) -> None:
         for tier in np.unique(tiers).tolist()
     }
     written = {
-        path.relative_to(scratch).as_posix(): {"bytes": path.stat().st_size, "sha256": checksum(path)}
-        for path in sorted(scratch.rglob("*"))
-        if path.is_file()
+        path.relative_to(scratch).as_posix(): file_entry(path) for path in sorted(scratch.rglob("*")) if path.is_file()
     }
     write_json(receipt_file(job.folder, index), {"tiers": counts, "files": written})
 

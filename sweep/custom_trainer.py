@@ -11,7 +11,7 @@ from typing import Any
 
 from keepline.filtering import user_code
 from keepline.filtering.errors import InputError
-from keepline.filtering.store import atomic, digest, write_json
+from keepline.filtering.store import atomic_file, digest, write_json
 from keepline.sweep.config import Config
 from keepline.sweep.exams import task_of
 from keepline.sweep.jobs import CustomTrainer, Job
@@ -35,7 +35,7 @@ def describe(config: Config) -> CustomTrainer | None:
 
 
 def _write_inputs(job: Job, feed: Feed, folder: Path) -> dict[str, Any]:
-    with atomic(folder / "tokens.bin") as partial, partial.open("wb") as file:
+    with atomic_file(folder / "tokens.bin") as file:
         for offset in range(0, feed.tokens, WRITE_TOKENS):
             file.write(feed.read(offset, min(WRITE_TOKENS, feed.tokens - offset)).tobytes())
     evaluations: dict[str, dict[str, Any]] = {}

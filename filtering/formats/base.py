@@ -58,6 +58,10 @@ class Broken(NamedTuple):
     reason: str
 
 
+# A record as parsed, as stored, and its place in the file.
+Entry = tuple[dict[str, Any] | Broken, str, int]
+
+
 class Frame(NamedTuple):
     """The text that stands before, between and after the records of a file."""
 
@@ -124,8 +128,8 @@ def lines(file: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
-def in_blocks(entries: Iterable[tuple[dict[str, Any] | Broken, str, int]], **layout: Any) -> Iterator[Block]:
-    """Group (record, raw text, place) entries into blocks of bounded size."""
+def in_blocks(entries: Iterable[Entry], **layout: Any) -> Iterator[Block]:
+    """Group entries into blocks of bounded size."""
     block, size = Block([], [], [], **layout), 0
     for record, raw, place in entries:
         block.records.append(record)

@@ -11,6 +11,7 @@ from keepline.filtering.formats.base import (
     MAX_RECORD_CHARS,
     Block,
     Broken,
+    Entry,
     Frame,
     Shard,
     Wanted,
@@ -45,7 +46,7 @@ def _find_header(top: list[str], shard: Shard, column: str) -> tuple[int, str]:
 
 def _entries(
     source: Iterable[str], header: list[str], delimiter: str, spaced: bool, number: int, name: str
-) -> Iterator[tuple[dict[str, Any] | Broken, str, int]]:
+) -> Iterator[Entry]:
     consumed: list[str] = []
 
     def tapped() -> Iterator[str]:

@@ -14,6 +14,7 @@ from keepline.filtering.formats.base import (
     MAX_RECORD_CHARS,
     Block,
     Broken,
+    Entry,
     Frame,
     Shard,
     Wanted,
@@ -22,8 +23,6 @@ from keepline.filtering.formats.base import (
     not_utf8,
     open_text,
 )
-
-Entry = tuple[dict[str, Any] | Broken, str, int]
 
 _GAP = re.compile(r"[\s,]*")
 _TOO_DEEP = "it is nested more than about 1,000 levels deep"

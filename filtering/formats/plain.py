@@ -1,13 +1,12 @@
 """Text files, one document each. A document's id is its path and its source is its top folder."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from keepline.filtering.errors import InputError
 from keepline.filtering.formats.base import (
     MAX_RECORD_CHARS,
     Block,
-    Broken,
+    Entry,
     Shard,
     Wanted,
     in_blocks,
@@ -16,7 +15,7 @@ from keepline.filtering.formats.base import (
 )
 
 
-def _entries(shard: Shard, text_field: str) -> Iterator[tuple[dict[str, Any] | Broken, str, int]]:
+def _entries(shard: Shard, text_field: str) -> Iterator[Entry]:
     for number, (url, name) in enumerate(zip(shard.urls, shard.names, strict=True), 1):
         with open_text(url) as file:
             raw = file.read(MAX_RECORD_CHARS + 1)

@@ -7,7 +7,7 @@ from keepline.filtering.errors import InputError
 from keepline.filtering.formats.base import (
     MAX_RECORD_CHARS,
     Block,
-    Broken,
+    Entry,
     Shard,
     Wanted,
     in_blocks,
@@ -20,7 +20,7 @@ def _stored(headers: dict[str, str], text: str) -> str:
     return "WARC/1.0\r\n" + "".join(f"{name}: {value}\r\n" for name, value in headers.items()) + f"\r\n{text}\r\n\r\n"
 
 
-def _entries(shard: Shard, text_field: str) -> Iterator[tuple[dict[str, Any] | Broken, str, int]]:
+def _entries(shard: Shard, text_field: str) -> Iterator[Entry]:
     from warcio.archiveiterator import ArchiveIterator
     from warcio.exceptions import ArchiveLoadFailed
 

@@ -11,7 +11,7 @@ from keepline.filtering.errors import InputError
 from keepline.filtering.ngrams import split_words
 from keepline.filtering.scorers.base import TextScorer
 from keepline.filtering.settings import Reading, shorthand
-from keepline.filtering.store import atomic, digest
+from keepline.filtering.store import atomic_file, digest
 
 FEATURE_BITS = 20
 TRAINING_CHARS = 8_000_000
@@ -69,7 +69,7 @@ class Classifier(TextScorer):
                     f"{', '.join(self.reference.path)} is too little to train on; give 20 kB of text or more"
                 )
             model = fit(good, pool)
-            with atomic(file) as partial, partial.open("wb") as stream:
+            with atomic_file(file) as stream:
                 np.save(stream, np.append(model.coef_[0], model.intercept_))
         ready = self.model_copy()
         ready._file = str(file)

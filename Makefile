@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test
+.PHONY: demo test test-slow
 
 demo: .venv/.installed
 	$(BIN)/keepline demo
@@ -12,6 +12,9 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -rs -n 2
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -q -rs -m slow
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

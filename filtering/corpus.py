@@ -2,25 +2,24 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from tokenizers import Tokenizer
 
 from keepline.filtering import tokenizer_files
 from keepline.filtering.errors import InputError
+from keepline.filtering.fingerprints import fingerprints
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.sampling import sample_texts
 from keepline.filtering.settings import Reading
 from keepline.filtering.shards import Listing, fingerprinted, list_shards
-from keepline.filtering.store import Fingerprints, digest, write_text
+from keepline.filtering.store import digest, write_text
 from keepline.filtering.tokenizer_files import FIT_CHARS, TokenizerSettings
-from keepline.filtering.workers import Workers
-
-Result = TypeVar("Result")
+from keepline.filtering.workers import LocalWorkers, Workers
 
 # Part of every cache key. Raise it when a change to reading or scoring alters results.
 CACHE_VERSION = 1
@@ -33,14 +32,14 @@ class Corpus:
 
     reading: Reading
     listing: Listing
-    out: Path
+    storage: Path
     workers: Workers
     shard_share: float = 1.0
     document_share: float = 1.0
     seed: int = 0
 
     @classmethod
-    def open(cls, reading: Reading, out: Path, workers: Workers, sample: float = 1.0, seed: int = 0) -> "Corpus":
+    def open(cls, reading: Reading, storage: Path, workers: Workers, sample: float = 1.0, seed: int = 0) -> "Corpus":
         listing = list_shards(reading)
         whole = max(1, listing.size)
         if sample < 1:
@@ -48,12 +47,12 @@ class Corpus:
             chosen = sorted(listing.shards, key=lambda shard: digest(seed, shard.name))[:count]
             listing = replace(listing, shards=tuple(sorted(chosen, key=lambda shard: shard.name)))
         shard_share = max(1, listing.size) / whole
-        marked = fingerprinted(listing, out / "cache")
-        return cls(reading, marked, out, workers, shard_share, min(1.0, sample / shard_share), seed)
+        marked = fingerprinted(listing, storage / "cache", workers)
+        return cls(reading, marked, storage, workers, shard_share, min(1.0, sample / shard_share), seed)
 
     @property
     def cache(self) -> Path:
-        return self.out / "cache"
+        return self.storage / "cache"
 
     @property
     def shards(self) -> Sequence[Shard]:
@@ -64,9 +63,6 @@ class Corpus:
         """Changes when the text does."""
         return digest(CACHE_VERSION, self.reading.text_field, sorted(shard.fingerprint for shard in self.shards))
 
-    def map(self, task: Callable[[Shard], Result]) -> Iterator[Result]:
-        return self.workers.map(task, self.shards, self.listing.size)
-
     def sample(self, chars: int, seed: int = 0) -> list[str]:
         texts = sample_texts(self.listing, self.reading, chars, self.workers, seed).get("")
         if not texts:
@@ -74,10 +70,10 @@ class Corpus:
         return texts
 
     def fingerprint(self, path: str) -> str:
-        prints = Fingerprints(self.cache)
-        mark = prints.of(path)
-        prints.save()
-        return mark
+        """Of a model or tokenizer: a file, or a folder of them."""
+        files = sorted(map(str, filter(Path.is_file, Path(path).rglob("*"))), key=Path) if os.path.isdir(path) else None
+        prints = fingerprints([path] if files is None else files, self.cache, LocalWorkers())
+        return prints[path] if files is None else digest([(os.path.relpath(one, path), prints[one]) for one in files])
 
     def remembered(self, key: str, make: Callable[[], str]) -> str:
         """The text that `make` gave the first time that this study asked for `key`."""
@@ -87,7 +83,7 @@ class Corpus:
         return note.read_text(encoding="utf-8")
 
     def _freeze(self, tokenizer: Tokenizer) -> str:
-        return Path(tokenizer_files.freeze(tokenizer.to_str(), self.out / "tokenizers")).name
+        return Path(tokenizer_files.freeze(tokenizer.to_str(), self.storage / "tokenizers")).name
 
     def tokenizer(self, settings: TokenizerSettings) -> str:
         """The path of the frozen tokenizer, which is fitted on a sample of the corpus unless it is named."""
@@ -100,7 +96,7 @@ class Corpus:
             return self._freeze(tokenizer_files.fit(settings, self.sample(FIT_CHARS)))
 
         key = digest("tokenizer", origin, settings.model_dump(exclude={"name"}))
-        return str(self.out / "tokenizers" / self.remembered(key, make))
+        return str(self.storage / "tokenizers" / self.remembered(key, make))
 
     def tokenizers_by_source(self, settings: TokenizerSettings) -> dict[str, str]:
         def make() -> str:
@@ -110,4 +106,4 @@ class Corpus:
 
         key = digest("tokenizers", self.key, self.reading.source_field, settings.model_dump())
         files = json.loads(self.remembered(key, make))
-        return {source: str(self.out / "tokenizers" / name) for source, name in files.items()}
+        return {source: str(self.storage / "tokenizers" / name) for source, name in files.items()}

@@ -12,10 +12,11 @@ import xxhash
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import Batch, read_documents
 from keepline.filtering.encoders import load_encoder
+from keepline.filtering.lanes import Lane, fill
 from keepline.filtering.ngrams import Words, scramble, shingles, split_words
 from keepline.filtering.repeats import Keyed, find_repeats
 from keepline.filtering.rules import Rule, Tier
-from keepline.filtering.store import atomic_file, digest
+from keepline.filtering.store import digest, read_array, write_array
 from keepline.filtering.views import CUT_FIELDS, Columns, View, without
 
 # Cited: FineWeb's MinHash settings, which catch 77% of pairs at a similarity of 0.8 and nearly all at 0.9.
@@ -24,7 +25,7 @@ SUBSTRING_WORDS = 50  # after Lee et al. 2022, who cut repeats of 50 tokens
 _WORD_BITS = 28  # a place is a row and a word; no record may hold more words than this many bits count
 
 
-def _exact_keys(higher_is_better: bool, view: View) -> Iterator[Keyed]:
+def _exact_keys(higher_is_better: bool, view: View, lane: Lane) -> Iterator[Keyed]:
     """Copies of a text can carry different stored scores. The best one stays, as if filtering came first."""
     columns = Columns(view)
     rows = np.flatnonzero(columns.get("status") == 0)
@@ -37,20 +38,20 @@ def _exact_keys(higher_is_better: bool, view: View) -> Iterator[Keyed]:
     )
 
 
-def _distinct_words(view: View, exact: bool) -> Iterator[tuple[Batch, np.ndarray, np.ndarray, Words]]:
+def _distinct_words(view: View, lane: Lane, exact: bool) -> Iterator[tuple[Batch, np.ndarray, np.ndarray, Words]]:
     """For each batch, the rows that exact deduplication left, their content hashes and their words."""
     columns = Columns(view)
     distinct = columns.tiers(Rule()) == Tier.KEPT
-    for batch in read_documents(view.shard, view.reading, ()):
+    for batch in read_documents(view.shard, view.reading, (), lane):
         chosen = distinct[batch.rows]
         rows = batch.start + np.flatnonzero(chosen)
         yield batch, rows, columns.get("hash_high")[rows], split_words(list(compress(batch.texts, chosen)), exact)
 
 
-def _band_keys(view: View) -> Iterator[Keyed]:
+def _band_keys(view: View, lane: Lane) -> Iterator[Keyed]:
     from rensa import RMinHash
 
-    for _, rows, hashes, words in _distinct_words(view, exact=False):
+    for _, rows, hashes, words in _distinct_words(view, lane, exact=False):
         flat, offsets = shingles(words)
         long_enough = np.diff(offsets) > 0
         if not long_enough.any():
@@ -64,8 +65,8 @@ def _band_keys(view: View) -> Iterator[Keyed]:
         yield Keyed(keys.ravel(), np.zeros(len(rows), np.uint64), np.zeros(len(rows)), hashes, rows)
 
 
-def _window_keys(view: View) -> Iterator[Keyed]:
-    for _, rows, hashes, words in _distinct_words(view, exact=True):
+def _window_keys(view: View, lane: Lane) -> Iterator[Keyed]:
+    for _, rows, hashes, words in _distinct_words(view, lane, exact=True):
         keys, first = words.ngrams(SUBSTRING_WORDS)
         owner = words.documents[first]
         within = first - (np.cumsum(words.counts) - words.counts)[owner]
@@ -73,27 +74,33 @@ def _window_keys(view: View) -> Iterator[Keyed]:
         yield Keyed(scramble(keys), words.hashes[first], np.zeros(len(keys)), hashes[owner], places)
 
 
-def _cut_windows(tokenizer: str, task: tuple[View, Path, Path]) -> None:
+def _cut_windows(tokenizer: str, task: tuple[View, Path], lane: Lane, targets: dict[str, Path]) -> None:
     """Merge a shard's repeated windows into byte ranges, and count the tokens that are left around them."""
-    view, repeats, target = task
-    places = np.load(repeats)
+    view, repeats = task
+    places = read_array(repeats)
     place_rows = places >> _WORD_BITS
     cuts = []
-    for batch, rows, _, words in _distinct_words(view, exact=True):
+    for batch, rows, _, words in _distinct_words(view, lane, exact=True):
         first_word = np.cumsum(words.counts) - words.counts
-        for document in np.flatnonzero(np.isin(rows, place_rows)):
-            row = rows[document]
-            here = places[slice(*np.searchsorted(place_rows, [row, row + 1]))]
+        firsts, lasts = np.searchsorted(place_rows, [rows, rows + 1])
+        edited, lefts = [], []
+        for document in np.flatnonzero(lasts > firsts):
+            row, here = rows[document], places[firsts[document] : lasts[document]]
             windows = first_word[document] + (here & (1 << _WORD_BITS) - 1)
             breaks = np.flatnonzero(np.diff(windows) > SUBSTRING_WORDS)
             starts = words.starts[windows[np.r_[0, breaks + 1]]]
             ends = words.ends[windows[np.r_[breaks, -1]] + SUBSTRING_WORDS - 1]
             ranges = list(zip(starts.tolist(), ends.tolist(), strict=True))
             left = without(batch.encoded[row - batch.start], ranges)
-            tokens = load_encoder(tokenizer).encode([left])[1][0] if left.strip() else 0
+            edited.append((row, ranges))
+            lefts.append(left if left.strip() else "")
+        for (row, ranges), tokens in zip(edited, load_encoder(tokenizer).encode(lefts)[1], strict=True):
             cuts += [(row, start, end, tokens) for start, end in ranges]
-    with atomic_file(target) as file:
-        np.save(file, np.array(cuts, CUT_FIELDS))
+    write_array(targets["cuts"], np.array(cuts, CUT_FIELDS))
+
+
+def _join_cuts(target: Path, parts: list[Path]) -> None:
+    write_array(target, np.sort(np.concatenate(list(map(read_array, parts))), order=["row", "start"]))
 
 
 def _size(view: View) -> tuple[int, int]:
@@ -107,7 +114,7 @@ def deduplicate(
     """`views` with the tables of each kind of deduplication. The near and substring kinds build on the exact one."""
     first_tables = [next(iter(view.scores.values())).parts[-2:] for view in views]
     folder = corpus.cache / "duplicates" / digest(first_tables, higher_is_better)
-    workers, text_bytes = corpus.workers, corpus.listing.size + 1
+    workers, shards = corpus.workers, corpus.shards
     sizes = corpus.remembered(f"size-{folder.name}", lambda: str(np.sum(list(workers.map(_size, views)), 0).tolist()))
     records, chars = map(int, sizes.strip("[]").split(","))
 
@@ -120,11 +127,11 @@ def deduplicate(
         "exact", find_repeats(partial(_exact_keys, higher_is_better), views, records, folder / "exact", workers)
     )
     if "near" in kinds:
-        views = attach("near", find_repeats(_band_keys, views, records * BANDS, folder / "near", workers, text_bytes))
+        views = attach("near", find_repeats(_band_keys, views, records * BANDS, folder / "near", workers, shards))
     if "substring" in kinds:
-        windows = find_repeats(_window_keys, views, chars // 5, folder / "windows", workers, text_bytes)
+        windows = find_repeats(_window_keys, views, chars // 5, folder / "windows", workers, shards)
         targets = [folder / "substring" / path.name for path in windows]
-        missing = [task for task in zip(views, windows, targets, strict=True) if not task[2].exists()]
-        list(workers.map(partial(_cut_windows, tokenizer), missing, text_bytes))
+        tasks, cuts = list(zip(views, windows, strict=True)), [{"cuts": target} for target in targets]
+        fill(workers, partial(_cut_windows, tokenizer), _join_cuts, shards, tasks, cuts)
         views = attach("substring", targets)
     return list(views)

@@ -14,9 +14,10 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from keepline.filtering.errors import InputError
-from keepline.filtering.fields import ABSENT, label, leaves, lookup
+from keepline.filtering.fields import ABSENT, column, label, leaves, lookup
 from keepline.filtering.formats import FORMATS
 from keepline.filtering.formats.base import Block, Broken, Shard, Wanted
+from keepline.filtering.lanes import WHOLE, Lane
 from keepline.filtering.settings import Reading
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -64,7 +65,7 @@ class Batch:
     def sources(self) -> list[str]:
         """Empty where a record names none."""
         name = self.reading.source_field
-        return [label(lookup(record, name)) or "" for record in self.records] if name else [""] * len(self)
+        return [label(value) or "" for value in column(self.records, name)] if name else [""] * len(self)
 
     def set_aside(self, index: int, status: Status) -> None:
         self.texts[index], self.encoded[index], self.status[index] = "", b"", status
@@ -80,10 +81,10 @@ class Batch:
         self.set_aside(index, Status.BROKEN)
 
 
-def _batch(shard: Shard, start: int, block: Block, reading: Reading) -> Batch:
+def batch_of(shard: Shard, start: int, block: Block, reading: Reading) -> Batch:
     name = reading.text_field
     records = [record if isinstance(record, dict) else {} for record in block.records]
-    texts = [record.get(name) or lookup(record, name) for record in records]
+    texts = column(records, name)
     batch = Batch(shard, start, block, records, texts, [], np.zeros(len(texts), np.int8), reading)
     for index, text in enumerate(texts):
         if type(text) is str and text:
@@ -103,23 +104,33 @@ def _batch(shard: Shard, start: int, block: Block, reading: Reading) -> Batch:
     return batch
 
 
-def read_documents(shard: Shard, reading: Reading, fields: Iterable[str] | None = None) -> Iterator[Batch]:
-    """Every record of a shard, in order. `fields` names what is needed besides the text; None is everything."""
-    named = (reading.text_field, reading.source_field or reading.text_field)
-    wanted = Wanted(reading.text_field, None if fields is None else (*named, *fields))
-    start, place, has_text = 0, "at its start", False
-    example: dict[str, Any] = {}
+def read_blocks(shard: Shard, wanted: Wanted) -> Iterator[tuple[int, Block]]:
+    """Each block of a shard, with the row at which it starts."""
+    start, place = 0, "at its start"
     try:
         for block in FORMATS[shard.kind](shard, wanted):
-            batch = _batch(shard, start, block, reading)
-            has_text = has_text or any(lookup(record, reading.text_field) is not ABSENT for record in batch.records)
-            example = example or next(filter(None, batch.records), {})
-            yield batch
-            start, place = start + len(batch), f"after {block.unit} {block.places[-1]}"
+            yield start, block
+            start, place = start + len(block), f"after {block.unit} {block.places[-1]}"
     except _CORRUPT as error:
         raise InputError(
             f"{shard.name} is truncated or corrupt {place} ({error}). Fetch it again or remove it"
         ) from None
+
+
+def read_documents(
+    shard: Shard, reading: Reading, fields: Iterable[str] | None = None, lane: Lane = WHOLE
+) -> Iterator[Batch]:
+    """The records of a shard or its lane, in order. `fields` names what is needed besides the text; None is all."""
+    named = (reading.text_field, reading.source_field or reading.text_field)
+    wanted = Wanted(reading.text_field, None if fields is None else (*named, *fields))
+    has_text, example = False, dict[str, Any]()
+    for index, (start, block) in enumerate(read_blocks(shard, wanted)):
+        if not has_text:
+            records = [record for record in block.records if isinstance(record, dict)]
+            has_text = any(lookup(record, reading.text_field) is not ABSENT for record in records)
+            example = example or next(filter(None, records), {})
+        if index % lane.of == lane.number:
+            yield batch_of(shard, start, block, reading)
     if example and not has_text:
         present = ", ".join(name for name, _ in leaves(example))[:300]
         raise InputError(f"{shard.name} has no field {reading.text_field!r}; set text_field to one of: {present}")

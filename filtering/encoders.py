@@ -1,16 +1,17 @@
 """Text to token ids, on a fast encoder wherever it agrees with `tokenizers`, which defines the right answer."""
 
-import json
 import re
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import orjson
+from numpy.typing import DTypeLike, NDArray
 from tokenizers import Tokenizer
+
+from keepline.filtering.store import place, read_json
 
 Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
 Encode = Callable[[Sequence[str], Sequence[bytes]], Encoded]
@@ -18,6 +19,8 @@ Encode = Callable[[Sequence[str], Sequence[bytes]], Encoded]
 CHECKED_CHARS = 2000  # of every call
 # `tokenizers` needs over 100 bytes of memory a token, so longer documents go to it in parts.
 PART_CHARS = 1_000_000
+# A fast encoder remembers every word that it meets, so it is replaced before that grows large.
+RENEWED_AFTER_BYTES = 200_000_000
 PROBES = (
     "Don't  stop:\tit's 1,234.56 €\r\n\r\n  DON'T  <|endoftext|> [UNK] [CLS] <s> </s>",
     " Ünïcödé ǅ İstanbul ΣΊΣΥΦΟΣ e\u0301 ﬁ ² 日本語のテキスト 한국어 🙂👩‍👩‍👧 \x00\x1f\x85\xa0\u200b\ufffd \n",
@@ -33,7 +36,7 @@ _CHARACTERWISE = {"NFD", "NFKD", "Lowercase", "StripAccents"}
 
 def plain_spec(path: str) -> dict[str, Any]:
     """A tokenizer that reads a document as text alone: no control tokens, truncation, padding or dropout."""
-    spec: dict[str, Any] = json.loads(Path(path).read_bytes())
+    spec: dict[str, Any] = read_json(place(path))
     spec["added_tokens"] = [token for token in spec.get("added_tokens", []) if not token["special"]]
     spec.update(truncation=None, padding=None, post_processor=None)
     if "dropout" in spec["model"]:
@@ -61,7 +64,7 @@ def _gigatoken(spec: dict[str, Any], reference: Tokenizer) -> Encode:
     # gigatoken has no lowercasing. With accents stripped it works a character at a time, so it can be done first.
     folds = {"Lowercase", "StripAccents"} <= set(steps) <= _CHARACTERWISE
     fold = lru_cache(1 << 16)(reference.normalizer.normalize_str) if folds else str
-    fast = gigatoken.Tokenizer.from_json(json.dumps(spec | {"normalizer": None} if folds else spec))
+    fast = gigatoken.Tokenizer.from_json(orjson.dumps(spec | {"normalizer": None} if folds else spec))
 
     def encode(texts: Sequence[str], encoded: Sequence[bytes]) -> Encoded:
         if folds:
@@ -76,8 +79,8 @@ def _gigatoken(spec: dict[str, Any], reference: Tokenizer) -> Encode:
 def _tokie(spec: dict[str, Any], reference: Tokenizer) -> Encode:
     import tokie
 
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        json.dump(spec, file)
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        file.write(orjson.dumps(spec))
         file.flush()
         fast = tokie.Tokenizer.from_json(file.name)
 
@@ -94,15 +97,19 @@ FAST = {"BPE": _gigatoken, "WordPiece": _tokie}
 class Encoder:
     def __init__(self, path: str) -> None:
         self.spec = plain_spec(path)
-        self.reference = Tokenizer.from_str(json.dumps(self.spec))
+        self.reference = Tokenizer.from_buffer(orjson.dumps(self.spec))
         self._tried: set[str] = set()
         self._disputed: set[str] = set()
+        self._fed = 0
+
+    def _build(self) -> Encode:
+        return FAST[type(self.reference.model).__name__](self.spec, self.reference)
 
     @cached_property
     def fast(self) -> Encode | None:
         """None if no fast encoder takes this tokenizer, or one has been seen to disagree."""
         try:
-            encode = FAST[type(self.reference.model).__name__](self.spec, self.reference)
+            encode = self._build()
         except Exception:  # a refusal has no type of its own in either library
             return None
         added = [token["content"] for token in self.spec["added_tokens"]]
@@ -144,9 +151,12 @@ class Encoder:
 
     def encode(self, texts: Sequence[str], encoded: Sequence[bytes] | None = None) -> Encoded:
         """All ids end to end, and each text's count. `encoded` saves encoding the texts as UTF-8 again."""
+        if self._fed > RENEWED_AFTER_BYTES and self.fast:
+            self._fed, self.fast = 0, self._build()
         if not (fast := self.fast) or not any(texts):
             return self.encode_slowly(texts)
         encoded = encoded or [text.encode() for text in texts]
+        self._fed += sum(map(len, encoded))
         doubtful = self._doubtful(fast, encoded)
         sample = max((text for at, text in enumerate(texts[:64]) if at not in doubtful), key=len, default="")
         if sample and not self._agrees(fast, [sample[:CHECKED_CHARS]]):
@@ -159,6 +169,11 @@ class Encoder:
         for index in doubtful:
             parts[index] = self.encode_slowly([texts[index]])[0]
         return np.concatenate(parts), np.array(list(map(len, parts)), np.int64)
+
+    def encode_ended(self, texts: Sequence[str], end_token: int, dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
+        """As a trainer reads them: `end_token` follows each text, and counts towards its length."""
+        ids, lengths = self.encode(texts)
+        return np.insert(ids.astype(dtype), np.cumsum(lengths), end_token), lengths + 1
 
     def encode_each(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
         ids, lengths = self.encode(texts)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -38,6 +38,16 @@ def lookup(record: Any, path: str) -> Any:
         head, _, rest = path.partition(".")
         return lookup(_child(record, head), rest)
     return value
+
+
+def column(records: Sequence[dict[str, Any]], path: str) -> list[Any]:
+    """`lookup` in each record, quickly where all of them have that very key, or none has one like it."""
+    with suppress(KeyError):
+        return [record[path] for record in records]
+    names = {name.strip().casefold() for name in set().union(*records)}
+    if names.isdisjoint(form.strip().casefold() for form in (path, path.partition(".")[0])):
+        return [ABSENT] * len(records)
+    return [lookup(record, path) for record in records]
 
 
 def replaced(record: dict[str, Any], path: str, value: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import read_documents
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.lanes import Lane, fill
 from keepline.filtering.ngrams import Hashes, Positions, split_words
 from keepline.filtering.settings import Reading
-from keepline.filtering.store import atomic_file, digest
+from keepline.filtering.store import digest, read_arrays, write_arrays
 
 # Cited: GPT-3 matched 13 words, and 8 for short items. Fewer words than that match by chance.
 LONG, SHORT = 13, 8
@@ -32,14 +33,16 @@ def item_ngrams(items: Sequence[str]) -> dict[int, tuple[Hashes, Positions]]:
     return found
 
 
-def save_ngrams(items: Sequence[str], out: Path) -> str:
+def _saved(storage: Path, key: str) -> Path:
+    return storage / "overlap" / f"{key}.npz"
+
+
+def save_ngrams(items: Sequence[str], storage: Path) -> str:
     """Store an evaluation set's hashes with the study, and return the key that names them."""
     key = digest(items)
-    path = out / "overlap" / f"{key}.npz"
-    if not path.exists():
-        with atomic_file(path) as file:
-            ngrams = item_ngrams(items)
-            np.savez(file, long=np.unique(ngrams[LONG][0]), short=np.unique(ngrams[SHORT][0]))
+    if not _saved(storage, key).exists():
+        ngrams = item_ngrams(items)
+        write_arrays(_saved(storage, key), long=np.unique(ngrams[LONG][0]), short=np.unique(ngrams[SHORT][0]))
     return key
 
 
@@ -63,34 +66,37 @@ class _Lookup:
         return maybe[self.hashes[places] == queries[maybe]]
 
 
-_lookups: dict[Path, dict[int, _Lookup]] = {}
+@lru_cache(64)
+def _lookups(path: Path) -> dict[int, _Lookup]:
+    stored = read_arrays(path)
+    return {n: _Lookup.of(stored[name]) for n, name in ((LONG, "long"), (SHORT, "short")) if len(stored[name])}
 
 
-def _lookup(path: Path) -> dict[int, _Lookup]:
-    if path not in _lookups:
-        with np.load(path) as stored:
-            parts = {LONG: stored["long"], SHORT: stored["short"]}
-        _lookups[path] = {n: _Lookup.of(hashes) for n, hashes in parts.items() if len(hashes)}
-    return _lookups[path]
+def _write_matches(target: Path, parts: Sequence[Mapping[str, np.ndarray]]) -> None:
+    kinds = {"rows": np.int64, "hashes": np.uint64}
+    write_arrays(
+        target,
+        **{name: np.concatenate([np.empty(0, kind), *(part[name] for part in parts)]) for name, kind in kinds.items()},
+    )
 
 
-def _scan(reading: Reading, task: tuple[Shard, dict[Path, Path]]) -> None:
-    shard, targets = task
-    rows: dict[Path, list[Positions]] = {path: [np.empty(0, np.int64)] for path in targets}
-    hashes: dict[Path, list[Hashes]] = {path: [np.empty(0, np.uint64)] for path in targets}
-    lengths = {n for path in targets for n in _lookup(path)}
-    for batch in read_documents(shard, reading, ()):
+def _join(target: Path, parts: list[Path]) -> None:
+    _write_matches(target, list(map(read_arrays, parts)))
+
+
+def _scan(reading: Reading, storage: Path, shard: Shard, lane: Lane, targets: dict[str, Path]) -> None:
+    lookups = {key: _lookups(_saved(storage, key)) for key in targets}
+    found: dict[str, list[dict[str, np.ndarray]]] = {key: [] for key in targets}
+    for batch in read_documents(shard, reading, (), lane):
         words = split_words(batch.texts)
-        ngrams = {n: words.ngrams(n) for n in lengths}
-        for path in targets:
-            for n, lookup in _lookup(path).items():
+        ngrams = {n: words.ngrams(n) for n in set().union(*lookups.values())}
+        for key, by_length in lookups.items():
+            for n, lookup in by_length.items():
                 queries, first = ngrams[n]
                 hits = lookup.matches(queries)
-                rows[path].append(batch.start + words.documents[first[hits]])
-                hashes[path].append(queries[hits])
-    for path, target in targets.items():
-        with atomic_file(target) as file:
-            np.savez(file, rows=np.concatenate(rows[path]), hashes=np.concatenate(hashes[path]))
+                found[key].append({"rows": batch.start + words.documents[first[hits]], "hashes": queries[hits]})
+    for key, target in targets.items():
+        _write_matches(target, found[key])
 
 
 def find_overlap(corpus: Corpus, keys: Sequence[str]) -> list[dict[str, Path]]:
@@ -102,12 +108,7 @@ def find_overlap(corpus: Corpus, keys: Sequence[str]) -> list[dict[str, Path]]:
         }
         for shard in corpus.shards
     ]
-    tasks = []
-    for shard, paths in zip(corpus.shards, tables, strict=True):
-        if missing := {corpus.out / "overlap" / f"{key}.npz": path for key, path in paths.items() if not path.exists()}:
-            tasks.append((shard, missing))
-    tasks.sort(key=lambda task: -task[0].size)
-    list(corpus.workers.map(partial(_scan, corpus.reading), tasks, sum(shard.size for shard, _ in tasks) + 1))
+    fill(corpus.workers, partial(_scan, corpus.reading, corpus.storage), _join, corpus.shards, corpus.shards, tables)
     return tables
 
 
@@ -117,7 +118,6 @@ def seen_items(
     """The items that overlap a document which was trained on, given the sets whose overlap was `removed`."""
     matched = np.empty(0, np.uint64)
     for paths in tables:
-        gone = [np.load(paths[other])["rows"] for other in removed]
-        with np.load(paths[key]) as found:
-            matched = np.union1d(matched, found["hashes"][~np.isin(found["rows"], np.concatenate([[], *gone]))])
+        gone, found = [read_arrays(paths[other])["rows"] for other in removed], read_arrays(paths[key])
+        matched = np.union1d(matched, found["hashes"][~np.isin(found["rows"], np.concatenate([[], *gone]))])
     return {int(item) for hashes, owners in item_ngrams(items).values() for item in owners[np.isin(hashes, matched)]}

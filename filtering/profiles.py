@@ -5,7 +5,6 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,8 +16,9 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import read_documents
 from keepline.filtering.errors import InputError
 from keepline.filtering.fields import label, lookup
+from keepline.filtering.lanes import Lane, scan_lanes
 from keepline.filtering.sampling import shards_to_sample
-from keepline.filtering.store import atomic, digest
+from keepline.filtering.store import atomic, digest, readable
 from keepline.filtering.tables import below_share
 from keepline.filtering.views import Columns, View
 
@@ -72,12 +72,12 @@ def _length(chars: int) -> str:
     return next((name for edge, name in edges.items() if chars < edge), "over 30k") + " characters"
 
 
-def _profile_shard(share: float, fields: Sequence[str], task: tuple[int, View]) -> list[dict[str, Any]]:
+def _profile_shard(share: float, fields: Sequence[str], task: tuple[int, View], lane: Lane) -> list[dict[str, Any]]:
     index, view = task
     columns = Columns(view)
     chosen = below_share(columns.get("hash_high"), share, _SALT) & (columns.get("status") == 0)
     rows = []
-    for batch in read_documents(view.shard, view.reading, (*URL_FIELDS, *fields)) if chosen.any() else ():
+    for batch in read_documents(view.shard, view.reading, (*URL_FIELDS, *fields), lane) if chosen.any() else ():
         for at in np.flatnonzero(chosen[batch.rows]).tolist():
             text, record = batch.texts[at], batch.records[at]
             middle = text[max(0, len(text) - EXAMINED_CHARS) // 2 :][:EXAMINED_CHARS]
@@ -106,11 +106,16 @@ def _topics(documents: list[list[str]]) -> list[str | None]:
     return [names[row.argmax()] if row.any() else None for row in weights]
 
 
+def _usable(view: View) -> int:
+    return int((Columns(view).get("status") == 0).sum())
+
+
 def _build(corpus: Corpus, views: Sequence[View], documents: int, fields: Sequence[str]) -> pa.Table:
     tasks = [(index, views[index]) for index in shards_to_sample(corpus.shards)]
-    usable = sum(int((Columns(view).get("status") == 0).sum()) for _, view in tasks)
+    usable = sum(corpus.workers.map(_usable, [view for _, view in tasks]))
     task = partial(_profile_shard, min(1.0, documents / max(1, usable)), fields)
-    rows = [row for part in corpus.workers.map(task, tasks, corpus.listing.size + 1) for row in part]
+    parts = scan_lanes(corpus.workers, task, [view.shard for _, view in tasks], tasks)
+    rows = sorted((row for part in parts for row in part), key=lambda row: (row["shard"], row["row"]))
     for field in fields:
         if not any(row[f"by:{field}"] for row in rows):
             raise InputError(f"audit.fields: no sampled record has {field!r}")
@@ -128,8 +133,8 @@ def profile(corpus: Corpus, views: Sequence[View], documents: int, fields: Seque
     key = digest(
         shards, corpus.reading.model_dump(exclude={"path"}), corpus.document_share, corpus.seed, documents, fields
     )
-    path = Path(corpus.cache, "profiles", f"{key}.parquet")
+    path = corpus.cache / "profiles" / f"{key}.parquet"
     if not path.exists():
         with atomic(path) as partial_path:
             pq.write_table(_build(corpus, views, documents, fields), partial_path)
-    return pq.ParquetFile(path).read()
+    return pq.ParquetFile(readable(path)).read()

@@ -1,7 +1,6 @@
 """Find repeated keys across shards, a hash partition at a time, so that no process holds the whole corpus."""
 
 import math
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from keepline.filtering.store import atomic, atomic_file
+from keepline.filtering.formats.base import Shard
+from keepline.filtering.lanes import WHOLE, Lane, call, fill
+from keepline.filtering.store import atomic, atomic_file, readable, remove, write_array
 from keepline.filtering.workers import Workers
 
 PARTITION_ROWS = 4_000_000
@@ -31,6 +32,9 @@ class Keyed(NamedTuple):
     place: NDArray[np.int64]
 
 
+Emit = Callable[[Any, Lane], Iterable[Keyed]]
+
+
 def _write_groups(path: Path, chunks: Iterable[tuple[np.ndarray, Sequence[np.ndarray]]], groups: int) -> None:
     """An Arrow file in which batch `i` belongs to group `i % groups`, so that a reader can take its own alone."""
     with atomic(path) as partial_path, pa.OSFile(str(partial_path), "wb") as file:
@@ -46,20 +50,27 @@ def _write_groups(path: Path, chunks: Iterable[tuple[np.ndarray, Sequence[np.nda
 
 
 def _read_group(path: Path, group: int, groups: int) -> list[list[np.ndarray]]:
-    with pa.OSFile(str(path)) as file:
-        reader = pa.ipc.open_file(file)
+    with pa.ipc.open_file(readable(path)) as reader:
         batches = [reader.get_batch(index) for index in range(group, reader.num_record_batches, groups)]
     return [[column.to_numpy() for column in batch.columns] for batch in batches]
 
 
-def _scatter(emit: Callable[[Any], Iterable[Keyed]], folder: Path, partitions: int, task: tuple[int, Any]) -> None:
-    index, item = task
-    path = folder / f"keys-{index}.arrow"
-    if not path.exists():
-        _write_groups(path, ((keyed.key % np.uint64(partitions), keyed) for keyed in emit(item)), partitions)
+def _scatter(emit: Emit, partitions: int, item: Any, lane: Lane, targets: dict[str, Path]) -> None:
+    _write_groups(targets["keys"], ((one.key % np.uint64(partitions), one) for one in emit(item, lane)), partitions)
+
+
+def _join(target: Path, parts: list[Path]) -> None:
+    readers = [pa.ipc.open_file(readable(part)) for part in parts]
+    schema = max((reader.schema for reader in readers), key=len)
+    with atomic_file(target) as file, pa.ipc.new_file(file, schema) as writer:
+        for reader in readers:
+            for index in range(reader.num_record_batches):
+                writer.write_batch(reader.get_batch(index))
 
 
 def _resolve(folder: Path, shards: int, partitions: int, partition: int) -> None:
+    if (target := folder / f"repeats-{partition}.arrow").exists():
+        return
     parts = [
         [*columns, np.full(len(columns[0]), shard)]
         for shard in range(shards)
@@ -70,35 +81,37 @@ def _resolve(folder: Path, shards: int, partitions: int, partition: int) -> None
         key, check, rank, tiebreak, place, shard_of = map(np.concatenate, zip(*parts, strict=True))
         ordered = np.sort(key)
         shared = np.flatnonzero(pc.is_in(key, pa.array(ordered[1:][ordered[1:] == ordered[:-1]])))
-        order = shared[np.lexsort((tiebreak[shared], rank[shared], check[shared], key[shared]))]
+        order = shared[np.lexsort([column[shared] for column in (place, shard_of, tiebreak, rank, check, key)])]
         repeats = order[1:][(key[order[1:]] == key[order[:-1]]) & (check[order[1:]] == check[order[:-1]])]
         found.append((shard_of[repeats], [place[repeats]]))
-    _write_groups(folder / f"repeats-{partition}.arrow", found, shards)
+    _write_groups(target, found, shards)
 
 
 def _gather(folder: Path, shards: int, partitions: int, task: tuple[int, Path]) -> None:
     shard, target = task
     files = (folder / f"repeats-{partition}.arrow" for partition in range(partitions))
     places = [columns[0] for file in files for columns in _read_group(file, shard, shards)]
-    with atomic_file(target) as file:
-        np.save(file, np.unique(np.concatenate([np.empty(0, np.int64), *places])))
+    write_array(target, np.unique(np.concatenate([np.empty(0, np.int64), *places])))
 
 
 def find_repeats(
-    emit: Callable[[Any], Iterable[Keyed]],
-    items: Sequence[Any],
-    entries: int,
-    folder: Path,
-    workers: Workers,
-    text_bytes: int = 0,
+    emit: Emit, items: Sequence[Any], entries: int, folder: Path, workers: Workers, shards: Sequence[Shard] = ()
 ) -> list[Path]:
-    """For each item, a file of the sorted places of its repeats. `entries` is about how many keys there are."""
+    """For each item, a file of the sorted places of its repeats.
+
+    `entries` is about how many keys there are. `shards` are the items' files, if `emit` reads their text.
+    """
     targets = [folder / f"{index}.npy" for index in range(len(items))]
     if not all(target.exists() for target in targets):
         partitions = max(1, math.ceil(entries / PARTITION_ROWS))
-        scratch = folder / f"partitions-{partitions}"
-        list(workers.map(partial(_scatter, emit, scratch, partitions), list(enumerate(items)), text_bytes))
+        scratch, scatter = folder / f"partitions-{partitions}", partial(_scatter, emit, partitions)
+        keys = [{"keys": scratch / f"keys-{index}.arrow"} for index in range(len(items))]
+        if shards:
+            fill(workers, scatter, _join, shards, items, keys)
+        else:
+            tasks = [(item, WHOLE, one) for item, one in zip(items, keys, strict=True) if not one["keys"].exists()]
+            list(workers.map(partial(call, scatter), tasks))
         list(workers.map(partial(_resolve, scratch, len(items), partitions), range(partitions)))
         list(workers.map(partial(_gather, scratch, len(items), partitions), list(enumerate(targets))))
-        shutil.rmtree(scratch)
+        remove(scratch)
     return targets

@@ -10,6 +10,7 @@ import xxhash
 from keepline.filtering.documents import read_documents
 from keepline.filtering.errors import InputError
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.lanes import Lane, scan_lanes
 from keepline.filtering.settings import Reading
 from keepline.filtering.shards import Listing
 from keepline.filtering.store import digest
@@ -48,9 +49,11 @@ def _check_sources(count: int, reading: Reading) -> None:
         raise InputError(f"{reading.source_field!r} has over {MAX_FITTED_SOURCES} values, too many to fit one by one")
 
 
-def _shard_sample(reading: Reading, chars: int, seed: int, by_source: bool, shard: Shard) -> dict[str, dict[int, str]]:
+def _shard_sample(
+    reading: Reading, chars: int, seed: int, by_source: bool, shard: Shard, lane: Lane
+) -> dict[str, dict[int, str]]:
     samples: dict[str, Lowest] = defaultdict(partial(Lowest, chars))
-    for batch in read_documents(shard, reading, ()):
+    for batch in read_documents(shard, reading, (), lane):
         groups = batch.sources if by_source else [""] * len(batch)
         for text, encoded, group in zip(batch.texts, batch.encoded, groups, strict=True):
             if text:
@@ -66,7 +69,7 @@ def shards_to_sample(shards: Sequence[Shard]) -> list[int]:
             break
         chosen.append(index)
         size += shards[index].size
-    return sorted(chosen, key=lambda index: -shards[index].size)
+    return chosen
 
 
 def sample_texts(
@@ -75,7 +78,7 @@ def sample_texts(
     """About `chars` characters of excerpts: from each source, or from all of them under the key ""."""
     shards = [listing.shards[index] for index in shards_to_sample(listing.shards)]
     samples: dict[str, Lowest] = defaultdict(partial(Lowest, chars))
-    for part in workers.map(partial(_shard_sample, reading, chars, seed, by_source), shards, listing.size + 1):
+    for part in scan_lanes(workers, partial(_shard_sample, reading, chars, seed, by_source), shards, shards):
         for group, texts in part.items():
             for key, text in texts.items():
                 samples[group].offer(key, text)

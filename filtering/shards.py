@@ -9,13 +9,13 @@ from glob import glob, has_magic
 from pathlib import Path
 from typing import NamedTuple
 
-import fsspec
-
 from keepline.filtering.errors import InputError, redact
+from keepline.filtering.fingerprints import fingerprints
 from keepline.filtering.formats import FORMATS, hub, plain
 from keepline.filtering.formats.base import Shard, open_bytes, split_name
 from keepline.filtering.settings import Reading, is_hub_dataset
-from keepline.filtering.store import Fingerprints, digest
+from keepline.filtering.store import digest, filesystem_of
+from keepline.filtering.workers import Workers
 
 TEXT_FILES_PER_SHARD = 1000
 STUDY_MARK = "study.json"
@@ -61,7 +61,7 @@ def _expand(location: str) -> tuple[list[File], bool]:
         matches = [location] if os.path.exists(location) else glob(location, recursive=True)
         paths = {path for match in matches for path in _walk(match)}
         return [File(path, os.path.getsize(path)) for path in paths], os.path.isfile(location)
-    filesystem, path = fsspec.url_to_fs(location)
+    filesystem, path = filesystem_of(location)
     filesystem.invalidate_cache()  # a listing from earlier in this process would hide a changed file
     if filesystem.isfile(path):
         return [File(location, filesystem.size(path) or 1)], True
@@ -159,19 +159,16 @@ def list_shards(reading: Reading) -> Listing:
     return Listing(tuple(shards), tuple(posixpath.basename(file.url) for file in sorted(strays - found)))
 
 
-def fingerprinted(listing: Listing, cache: Path) -> Listing:
-    prints = Fingerprints(cache)
+def fingerprinted(listing: Listing, cache: Path, workers: Workers) -> Listing:
+    urls = [url for shard in listing.shards if not shard.fingerprint for url in shard.urls]
+    try:
+        prints = fingerprints(urls, cache, workers)
+    except (FileNotFoundError, PermissionError) as error:
+        raise InputError(f"cannot read a file of the corpus: {error}") from None
 
-    def mark(shard: Shard) -> Shard:
-        if shard.fingerprint:
-            return shard
+    def mark(shard: Shard) -> str:
         # A text file's name is part of its record; another file's is not.
-        names = shard.names if shard.kind == ".txt" else ()
-        try:
-            return replace(shard, fingerprint=digest(shard.kind, names, [prints.of(url) for url in shard.urls]))
-        except OSError as error:
-            raise InputError(f"cannot read {shard.name}: {error}") from None
+        return digest(shard.kind, shard.names if shard.kind == ".txt" else (), [prints[url] for url in shard.urls])
 
-    marked = replace(listing, shards=tuple(map(mark, listing.shards)))
-    prints.save()
-    return marked
+    marked = (shard if shard.fingerprint else replace(shard, fingerprint=mark(shard)) for shard in listing.shards)
+    return replace(listing, shards=tuple(marked))

@@ -12,8 +12,10 @@ import numpy as np
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import Batch, read_documents
 from keepline.filtering.encoders import load_encoder
+from keepline.filtering.lanes import Lane, scan_lanes
 from keepline.filtering.ngrams import Hashes, scramble, shingles, split_words
 from keepline.filtering.rules import Rule, Tier
+from keepline.filtering.store import atomic_file, digest, read_arrays, remove, write_arrays
 from keepline.filtering.tables import below_share
 from keepline.filtering.views import Columns, View, without
 
@@ -32,8 +34,13 @@ class PoolOrder:
     folder: Path
 
     @property
-    def scratch(self) -> Path:
-        return self.folder.with_suffix(".partial")
+    def index(self) -> Path:
+        """Written last."""
+        return self.folder / "documents.npz"
+
+    @property
+    def parts(self) -> Path:
+        return self.folder.with_suffix(".parts")
 
 
 def texts_after_dedup(batch: Batch, indices: Sequence[int], columns: Columns, dedup: str) -> list[str]:
@@ -50,64 +57,58 @@ def _families(texts: list[str], hashes: Hashes) -> Hashes:
     return families
 
 
-def _stage_shard(orders: Sequence[PoolOrder], task: tuple[int, View]) -> None:
-    index, view = task
+def _stage_lane(orders: Sequence[PoolOrder], view: View, lane: Lane) -> str:
+    """Write a lane's part of each pool, unless it is there already, and return its name."""
+    name = digest(repr(view), lane)
+    if not (orders := [order for order in orders if not (order.parts / f"{name}.npz").exists()]):
+        return name
     columns = Columns(view)
     hashes = columns.get("hash_high")
     chosen = [
         columns.trainable(order.rule, order.tier) & below_share(hashes, order.share, _STAGING_SALT) for order in orders
     ]
-    wanted = np.any(chosen, axis=0)
+    wanted, mine = np.any(chosen, axis=0), np.zeros(len(hashes), bool)
     families = hashes.copy()
     lengths: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in orders]
     with ExitStack() as stack:
-        files = [stack.enter_context((order.scratch / f"{index}.bin").open("wb")) for order in orders]
-        for batch in read_documents(view.shard, view.reading, ()) if wanted.any() else ():
+        files = [stack.enter_context(atomic_file(order.parts / f"{name}.bin")) for order in orders]
+        for batch in read_documents(view.shard, view.reading, (), lane) if wanted.any() else ():
             indices = np.flatnonzero(wanted[batch.rows])
-            rows = batch.start + indices
+            mine[rows := batch.start + indices] = True
             families[rows] = _families([batch.texts[i] for i in indices], hashes[rows])
             encoded: dict[tuple[str, bool], tuple[np.ndarray, np.ndarray]] = {}
             for order, mask, file, counts in zip(orders, chosen, files, lengths, strict=True):
                 form = (order.tokenizer, order.rule.dedup == "substring")
                 if form not in encoded:
                     texts = texts_after_dedup(batch, indices.tolist(), columns, order.rule.dedup)
-                    ids, sizes = load_encoder(order.tokenizer).encode(texts)
-                    encoded[form] = np.insert(ids.astype("<u2"), np.cumsum(sizes), order.end_token), sizes + 1
+                    encoded[form] = load_encoder(order.tokenizer).encode_ended(texts, order.end_token, "<u2")
                 ids, sizes = encoded[form]
                 file.write(ids[np.repeat(mask[rows], sizes)])
                 counts.append(sizes[mask[rows]])
     for order, mask, counts in zip(orders, chosen, lengths, strict=True):
-        np.savez(order.scratch / f"{index}.npz", np.concatenate(counts), hashes[mask], families[mask])
+        own = {"lengths": np.concatenate(counts), "hashes": hashes[mask & mine], "families": families[mask & mine]}
+        write_arrays(order.parts / f"{name}.npz", **own)
+    return name
 
 
-def _merge(shards: int, order: PoolOrder) -> None:
-    parts = []
-    with (order.scratch / "tokens.bin").open("wb") as tokens:
-        for index in range(shards):
-            text, table = order.scratch / f"{index}.bin", order.scratch / f"{index}.npz"
-            with text.open("rb") as part, np.load(table) as stored:
+def _merge(names: Sequence[str], order: PoolOrder) -> None:
+    with atomic_file(order.folder / "tokens.bin") as tokens:
+        for name in names:
+            with (order.parts / f"{name}.bin").open("rb") as part:
                 shutil.copyfileobj(part, tokens)
-                parts.append(list(stored.values()))
-            text.unlink()
-            table.unlink()
+    parts = [read_arrays(order.parts / f"{name}.npz").values() for name in names]
     lengths, hashes, families = map(np.concatenate, zip(*parts, strict=True))
     # Without deduplication a text can be here twice, and each copy needs a key of its own.
     by_hash = np.argsort(hashes, kind="stable")
     copy = np.arange(len(hashes)) - np.searchsorted(hashes[by_hash], hashes[by_hash])
     keys = hashes[by_hash] + scramble(copy.astype(np.uint64))
     starts = np.cumsum(lengths) - lengths
-    index_file = order.scratch / "documents.npz"
-    np.savez(index_file, starts=starts[by_hash], lengths=lengths[by_hash], keys=keys, families=families[by_hash])
-    order.scratch.rename(order.folder)
+    write_arrays(order.index, starts=starts[by_hash], lengths=lengths[by_hash], keys=keys, families=families[by_hash])
+    remove(order.parts)
 
 
 def stage(corpus: Corpus, views: Sequence[View], orders: Sequence[PoolOrder]) -> None:
     """Write the pools that do not exist yet, in one pass over the corpus."""
-    missing = list({order.folder: order for order in orders if not order.folder.exists()}.values())
-    if not missing:
-        return
-    for order in missing:
-        shutil.rmtree(order.scratch, ignore_errors=True)
-        order.scratch.mkdir(parents=True)
-    list(corpus.workers.map(partial(_stage_shard, missing), list(enumerate(views)), corpus.listing.size + 1))
-    list(corpus.workers.map(partial(_merge, len(views)), missing))
+    if missing := [order for order in {order.folder: order for order in orders}.values() if not order.index.exists()]:
+        names = list(scan_lanes(corpus.workers, partial(_stage_lane, missing), corpus.shards, views))
+        list(corpus.workers.map(partial(_merge, names), missing))

@@ -1,19 +1,18 @@
-"""Keys, fingerprints and whole-or-absent files: what makes a cached result safe to trust."""
+"""Keys and whole-or-absent files, on a disk or in an object store: what makes a cached result safe to trust."""
 
 import json
 import os
-import time
-import uuid
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
-import fsspec
+import numpy as np
 import xxhash
 
-# A file changed again within one tick of the file system's clock would keep its timestamps.
-SETTLED_SECONDS = 2.0
+PARTIAL = ".*.partial"
 
 
 def digest(*parts: Any) -> str:
@@ -21,22 +20,90 @@ def digest(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())[:24]
 
 
+def filesystem_of(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    return cast(tuple[Any, str], fsspec.url_to_fs(url))
+
+
+def place(location: str) -> Path:
+    """A path, or a URL that acts as one. What the two do differently goes through this module."""
+    if "://" not in location:
+        return Path(location)
+    from upath import UPath
+
+    # Other machines write here too, so a remembered listing would hide their files.
+    return cast(Path, UPath(location, use_listings_cache=False))
+
+
+def remote(path: Path) -> tuple[Any, str] | None:
+    """The fsspec file system of a URL, and the name within it."""
+    url = cast(Any, path)
+    return None if isinstance(path, Path) else (url.fs, url.path)
+
+
+def readable(path: Path) -> Any:
+    """What pyarrow and NumPy take for a file. Of a remote one they fetch only the parts that they read."""
+    return path.open("rb", block_size=1 << 20) if remote(path) else path  # type: ignore[call-overload]
+
+
+@contextmanager
+def fetched(path: Path) -> Iterator[Path]:
+    """A file or folder on this machine: the thing itself, or a copy that lasts for the block."""
+    if not (stored := remote(path)):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        stored[0].get(stored[1], str(copy := Path(scratch, path.name)), recursive=True)
+        yield copy
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """A folder on this machine to write in. If `folder` is remote, it gets the files when the block finishes."""
+    if not (stored := remote(folder)):
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch)
+        for file in filter(Path.is_file, Path(scratch).rglob("*")):
+            stored[0].put_file(str(file), f"{stored[1]}/{file.relative_to(scratch).as_posix()}")
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path` only if the block finishes."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """A scratch path on this machine that becomes `path` only if the block finishes."""
+    with filling(path.parent) as folder:
+        partial = folder / PARTIAL.replace("*", os.urandom(6).hex())
+        try:
+            yield partial
+            partial.replace(folder / path.name)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     with atomic(path) as partial, partial.open("wb") as file:
         yield file
+
+
+def move(file: Path, target: Path) -> None:
+    if (stored := remote(file)) and (moved := remote(target)):
+        stored[0].cp_file(stored[1], moved[1])
+        file.unlink()
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(target)
+
+
+def remove(folder: Path) -> None:
+    if stored := remote(folder):
+        with suppress(FileNotFoundError):
+            stored[0].rm(stored[1], recursive=True)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -52,36 +119,20 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-class Fingerprints:
-    """Content hashes of input files, recomputed only when a file's size, inode or timestamps change."""
+def write_array(path: Path, array: np.ndarray) -> None:
+    with atomic_file(path) as file:
+        np.save(file, array)
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "fingerprints.json"
-        self._known: dict[str, str] = read_json(self._path) if self._path.exists() else {}
-        self._saved = len(self._known)
 
-    def of(self, url: str) -> str:
-        """A remote file is not downloaded for this: its store's own version mark (such as an ETag) stands in."""
-        if "://" in url:
-            filesystem, path = fsspec.url_to_fs(url)
-            return digest(path, filesystem.ukey(path))
-        if os.path.isdir(url):
-            files = sorted(file for file in Path(url).rglob("*") if file.is_file())
-            return digest([(str(file.relative_to(url)), self.of(str(file))) for file in files])
-        stat = os.stat(url)
-        mark = digest(url, stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
-        if mark in self._known:
-            return self._known[mark]
-        settled = time.time() - stat.st_ctime > SETTLED_SECONDS
-        content = xxhash.xxh3_128()
-        with open(url, "rb") as file:
-            while chunk := file.read(1 << 20):
-                content.update(chunk)
-        if settled:
-            self._known[mark] = content.hexdigest()
-        return content.hexdigest()
+def read_array(path: Path) -> np.ndarray:
+    return np.asarray(np.load(readable(path)))
 
-    def save(self) -> None:
-        if len(self._known) > self._saved:
-            write_json(self._path, self._known)
-            self._saved = len(self._known)
+
+def write_arrays(path: Path, **arrays: Any) -> None:
+    with atomic_file(path) as file:
+        np.savez(file, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with np.load(readable(path)) as arrays:
+        return dict(arrays)

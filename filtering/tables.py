@@ -1,7 +1,7 @@
 """Score once: a Parquet table for each shard and scorer, a row for each record, keyed by all that determines it."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,13 +14,15 @@ import xxhash
 from keepline.filtering.corpus import CACHE_VERSION, Corpus
 from keepline.filtering.documents import Batch, Status, read_documents
 from keepline.filtering.encoders import load_encoder
-from keepline.filtering.fields import label, lookup
+from keepline.filtering.fields import column, label
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.lanes import WHOLE, Lane, fill
 from keepline.filtering.ngrams import Hashes, scramble
 from keepline.filtering.scorers import Scorer, kind_of
 from keepline.filtering.settings import Reading
-from keepline.filtering.store import atomic, digest
+from keepline.filtering.store import atomic, digest, readable
 
+GROUP_ROWS = 100_000
 SCHEMA = pa.schema(
     [
         ("document", pa.string()),
@@ -67,43 +69,55 @@ def _score_batch(job: _Pass, batch: Batch, names: list[str]) -> dict[str, pa.Tab
     if job.tokenizer:
         batch.encodings[job.tokenizer] = load_encoder(job.tokenizer).encode(batch.texts, batch.encoded)
         tokens = batch.encodings[job.tokenizer][1]
-    ids = [label(lookup(record, job.reading.id_field)) for record in batch.records]
+    ids = list(map(label, column(batch.records, job.reading.id_field)))
     chars = list(map(len, batch.texts))
     # A record that one scorer rejects has no score from it, and stays usable for the others.
     status, texts, encoded = batch.status.copy(), list(batch.texts), list(batch.encoded)
     tables = {}
     for name in names:
         scores = job.scorers[name].score(batch)
-        column = pa.array(scores, mask=(status != 0) | ~np.isfinite(scores))
-        tables[name] = pa.table([ids, batch.sources, status, chars, tokens, high, low, column], schema=SCHEMA)
+        masked = pa.array(scores, mask=(status != 0) | ~np.isfinite(scores))
+        tables[name] = pa.table([ids, batch.sources, status, chars, tokens, high, low, masked], schema=SCHEMA)
         batch.status[:], batch.texts[:], batch.encoded[:] = status, texts, encoded
     return tables
 
 
-def _score_shard(job: _Pass, task: tuple[Shard, dict[str, Path]]) -> None:
-    shard, targets = task
+@contextmanager
+def _table_writer(path: Path, group_rows: int) -> Iterator[Callable[[pa.Table], None]]:
+    pending: list[pa.Table] = []
+    with (
+        atomic(path) as partial_path,
+        pq.ParquetWriter(partial_path, SCHEMA, use_dictionary=["source", "status"]) as file,
+    ):
+
+        def write(table: pa.Table) -> None:
+            pending.append(table)
+            if sum(map(len, pending)) >= group_rows:
+                file.write_table(pa.concat_tables(pending))
+                pending.clear()
+
+        yield write
+        if pending:
+            file.write_table(pa.concat_tables(pending))
+
+
+def _score_lane(job: _Pass, shard: Shard, lane: Lane, targets: dict[str, Path]) -> None:
+    """A lane's part has a row group for each block, by which the parts are put back in order."""
     needs = [job.scorers[name].fields() for name in targets]
     fields = None if None in needs else [job.reading.id_field, *(field for need in needs for field in need or ())]
     with ExitStack() as stack:
-        writers = {
-            name: stack.enter_context(
-                pq.ParquetWriter(stack.enter_context(atomic(path)), SCHEMA, use_dictionary=["source", "status"])
-            )
-            for name, path in targets.items()
-        }
-        pending: dict[str, list[pa.Table]] = {name: [SCHEMA.empty_table()] for name in targets}
-
-        def flush(at_least: int) -> None:
-            for name, tables in pending.items():
-                if sum(map(len, tables)) >= at_least:
-                    writers[name].write_table(pa.concat_tables(tables))
-                    tables.clear()
-
-        for batch in read_documents(shard, job.reading, fields):
+        rows = GROUP_ROWS if lane == WHOLE else 1
+        writers = {name: stack.enter_context(_table_writer(path, rows)) for name, path in targets.items()}
+        for batch in read_documents(shard, job.reading, fields, lane):
             for name, table in _score_batch(job, batch, list(targets)).items():
-                pending[name].append(table)
-            flush(100_000)
-        flush(1)
+                writers[name](table)
+
+
+def _join(target: Path, parts: list[Path]) -> None:
+    files = [pq.ParquetFile(readable(part)) for part in parts]
+    with _table_writer(target, GROUP_ROWS) as write:
+        for index in range(sum(file.num_row_groups for file in files)):
+            write(files[index % len(files)].read_row_group(index // len(files)))
 
 
 def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Scorer]) -> list[dict[str, Path]]:
@@ -115,7 +129,7 @@ def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Sc
         (corpus.document_share, corpus.seed) if corpus.document_share < 1 else None,
     )
     folders = {
-        name: corpus.out / "scores" / f"{kind_of(scorer)}-{digest(common, scorer.identity(corpus))}"
+        name: corpus.storage / "scores" / f"{kind_of(scorer)}-{digest(common, scorer.identity(corpus))}"
         for name, scorer in scorers.items()
     }
     tables = [
@@ -125,16 +139,7 @@ def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Sc
         }
         for shard in corpus.shards
     ]
-    tasks, claimed = [], set[Path]()
-    for shard, paths in zip(corpus.shards, tables, strict=True):
-        missing = {path: name for name, path in paths.items() if path not in claimed and not path.exists()}
-        claimed.update(missing)
-        if missing:
-            tasks.append((shard, {name: path for path, name in missing.items()}))
-    tasks.sort(key=lambda task: -task[0].size)
-    size = sum(shard.size for shard, _ in tasks) + 1
-    if any(scorer.uses_every_core for scorer in scorers.values()):
-        size = 1
     job = _Pass(corpus.reading, tokenizer, scorers, corpus.document_share, corpus.seed)
-    list(corpus.workers.map(partial(_score_shard, job), tasks, size))
+    neural = any(scorer.neural for scorer in scorers.values())
+    fill(corpus.workers, partial(_score_lane, job), _join, corpus.shards, corpus.shards, tables, neural)
     return tables

@@ -8,9 +8,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keepline.filtering.documents import Batch
 from keepline.filtering.fields import replaced
-from keepline.filtering.formats.base import CODECS, split_name
+from keepline.filtering.formats.base import CODECS, Block, Shard, as_stored, split_name
 
 ROW_GROUP_BYTES = 64_000_000
 
@@ -18,8 +17,8 @@ ROW_GROUP_BYTES = 64_000_000
 class TierFiles:
     """Files under `folder`, opened on their first record, so that an empty tier leaves no empty file."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._stack = folder, ExitStack()
+    def __init__(self, folder: Path, shard: Shard, text_field: str) -> None:
+        self._folder, self._shard, self._text_field, self._stack = folder, shard, text_field, ExitStack()
         self._open: dict[str, Any] = {}
         self._pending: dict[str, list[pa.RecordBatch]] = {}
 
@@ -62,38 +61,31 @@ class TierFiles:
         if sum(part.nbytes for part in self._pending[name]) > ROW_GROUP_BYTES:
             self._flush(name)
 
-    def write(self, tier: str, batch: Batch, indices: list[int], edited: Mapping[int, str]) -> None:
-        """Append records of `batch` to a tier. Those in `edited` get that text in place of their own."""
-        block, name = batch.block, f"{tier}/{batch.shard.name}"
-        changed = {
-            at: replaced(batch.records[at], batch.reading.text_field, edited[at]) for at in indices if at in edited
-        }
+    def write(self, tier: str, block: Block, indices: list[int], edited: Mapping[int, str]) -> None:
+        """Append records of `block` to a tier. Those in `edited` get that text in place of their own."""
+        name = f"{tier}/{self._shard.name}"
+        records: Any = block.records if edited else []
+        changed = {at: replaced(records[at], self._text_field, edited[at]) for at in indices if at in edited}
         if not isinstance(block.raw, list):
             rows = block.raw.take(indices)
             if changed:
-                column = next(key for record in changed.values() for key in record if _holds_text(key, batch))
-                values = [changed.get(at, batch.records[at])[column] for at in indices]
+                field = self._text_field.casefold()
+                roots = (field, field.partition(".")[0])
+                column = next(key for key in rows.schema.names if key.strip().casefold() in roots)
+                values = [changed.get(at, records[at])[column] for at in indices]
                 place = rows.schema.get_field_index(column)
                 rows = rows.set_column(place, rows.field(place), pa.array(values, rows.field(place).type))
             self._write_columns(name, rows)
             return
-        stored = [block.render(changed[at]) if at in changed else block.raw[at] for at in indices]
+        stored = [as_stored(block.render(changed[at])) if at in changed else block.raw[at] for at in indices]
         if block.unit == "file":
             for at, text in zip(indices, stored, strict=True):
                 with ExitStack() as stack:
-                    self._create(f"{tier}/{batch.shard.names[block.places[at] - 1]}", stack).write(_encoded(text))
+                    self._create(f"{tier}/{self._shard.names[block.places[at] - 1]}", stack).write(text)
             return
         first = name not in self._open
-        file, frame = self.file(name), block.frame
+        file, (head, separator, tail) = self.file(name), map(as_stored, block.frame)
         if first:
-            self._stack.callback(file.write, _encoded(frame.tail))
-        file.write(_encoded((frame.head if first else frame.separator) + frame.separator.join(stored)))
-
-
-def _holds_text(column: str, batch: Batch) -> bool:
-    field = batch.reading.text_field.casefold()
-    return column.strip().casefold() in (field, field.partition(".")[0])
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+            self._stack.callback(file.write, tail)
+        file.write(head if first else separator)
+        file.write(separator.join(stored))

@@ -2,20 +2,19 @@
 
 import hashlib
 import json
-import shutil
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from keepline.filtering.documents import Batch, read_documents
+from keepline.filtering.documents import Batch, batch_of, read_blocks
 from keepline.filtering.encoders import load_encoder
-from keepline.filtering.fields import ABSENT, lookup
+from keepline.filtering.fields import ABSENT, column
+from keepline.filtering.formats.base import Block, Shard, Wanted
 from keepline.filtering.rules import Cut, Rule, Tier
 from keepline.filtering.staging import texts_after_dedup
-from keepline.filtering.store import read_json, write_json
+from keepline.filtering.store import filling, read_json, remove, write_json
 from keepline.filtering.tier_files import TierFiles
 from keepline.filtering.token_files import TokenFormat
 from keepline.filtering.views import Columns, View
@@ -66,17 +65,15 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def file_entry(path: Path) -> dict[str, Any]:
-    """What a receipt and the manifest say of a file."""
-    return {"bytes": path.stat().st_size, "sha256": checksum(path)}
-
-
-def _id_line(batch: Batch, at: int) -> bytes:
+def _id_lines(shard: Shard, block: Block, indices: list[int], id_field: str) -> bytes:
     """One id a line: bare where that is unambiguous, otherwise as JSON. A record without one is named by its place."""
-    value = lookup(batch.records[at], batch.reading.id_field)
-    text = f"{batch.shard.name}:{batch.block.places[at]}" if value is ABSENT or value is None else str(value)
-    bare = text.isprintable() and text == text.strip() and not text.startswith('"') and text
-    return f"{bare or json.dumps(text)}\n".encode()
+    records: Any = block.records if indices else []
+    lines = []
+    for at, value in zip(indices, column([records[at] for at in indices], id_field), strict=True):
+        text = f"{shard.name}:{block.places[at]}" if value is ABSENT or value is None else str(value)
+        bare = text.isprintable() and text == text.strip() and not text.startswith('"') and text
+        lines.append(f"{bare or json.dumps(text)}\n")
+    return "".join(lines).encode()
 
 
 def _cut_lines(batch: Batch, columns: Columns, indices: list[int]) -> bytes:
@@ -98,25 +95,25 @@ def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.nda
         edits[columns.cuts["row"]] = True
         edits &= (tiers != Tier.DUPLICATES) & (tiers != Tier.UNUSABLE)
     ids = files.file(f"{ID_PARTS}/{index}")
-    for batch in read_documents(view.shard, view.reading):
-        groups = defaultdict(list)
-        for at, tier in enumerate(tiers[batch.rows].tolist()):
-            groups[tier].append(at)
-        kept = groups.get(Tier.KEPT, [])
-        ids.write(b"".join(_id_line(batch, at) for at in kept))
+    for start, block in read_blocks(view.shard, Wanted(view.reading.text_field)):
+        here = tiers[start : start + len(block)]
+        kept = np.flatnonzero(here == Tier.KEPT).tolist()
+        ids.write(_id_lines(view.shard, block, kept, view.reading.id_field))
         if job.ids_only:
             continue
-        cut = np.flatnonzero(edits[batch.rows]).tolist()
-        edited = dict(zip(cut, texts_after_dedup(batch, cut, columns, job.rule.dedup), strict=True))
+        edited: dict[int, str] = {}
+        if (cut := np.flatnonzero(edits[start : start + len(block)]).tolist()) or job.tokens:
+            batch = batch_of(view.shard, start, block, view.reading)
+            edited = dict(zip(cut, texts_after_dedup(batch, cut, columns, job.rule.dedup), strict=True))
         if cut:
             files.file(f"cuts/{stem}.jsonl").write(_cut_lines(batch, columns, cut))
-        for tier, indices in groups.items():
-            files.write(names[tier], batch, indices, edited)
+        for tier in np.unique(here).tolist():
+            files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), edited)
         if job.tokens and kept:
-            tokens, counts = load_encoder(job.tokens.tokenizer).encode([edited.get(at, batch.texts[at]) for at in kept])
-            ended = np.insert(tokens, np.cumsum(counts), job.tokens.end_token).astype(job.tokens.layout.dtype)
-            files.file(f"tokens/{stem}.bin").write(ended.tobytes())
-            lengths.append(counts + 1)
+            texts, encoder = [edited.get(at, batch.texts[at]) for at in kept], load_encoder(job.tokens.tokenizer)
+            tokens, counts = encoder.encode_ended(texts, job.tokens.end_token, job.tokens.layout.dtype)
+            files.file(f"tokens/{stem}.bin").write(tokens.tobytes())
+            lengths.append(counts)
     if job.tokens and job.tokens.layout.has_index and lengths:
         job.tokens.layout.write_index(files.file(f"tokens/{stem}.idx"), np.concatenate(lengths))
 
@@ -125,15 +122,29 @@ def receipt_file(folder: Path, index: int) -> Path:
     return folder / WORK / "receipts" / f"{index}.json"
 
 
+def pending_folder(folder: Path, index: int) -> Path:
+    return folder / WORK / "pending" / str(index)
+
+
+def entry_of(file: Path) -> dict[str, Any]:
+    """What a receipt and the manifest say of a file."""
+    return {"bytes": file.stat().st_size, "sha256": checksum(file)}
+
+
+def entries_in(folder: Path) -> dict[str, dict[str, Any]]:
+    return {file.relative_to(folder).as_posix(): entry_of(file) for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
 def tier_shard(job: Tiering, task: tuple[int, View]) -> None:
-    """Write a shard's files aside, then its receipt. `place_files` moves them to their tiers."""
+    """Write a shard's files aside, then the receipt by which they are moved to their tiers."""
     index, view = task
-    scratch = job.folder / WORK / "pending" / str(index)
-    shutil.rmtree(scratch, ignore_errors=True)
+    remove(pending := pending_folder(job.folder, index))
     columns = Columns(view)
     tiers = job.assign(columns)
-    with TierFiles(scratch) as files:
-        _write(job, index, view, columns, tiers, files)
+    with filling(pending) as scratch:
+        with TierFiles(scratch, view.shard, view.reading.text_field) as files:
+            _write(job, index, view, columns, tiers, files)
+        written = entries_in(scratch)
     tokens = columns.tokens(job.rule.dedup)
     counts: dict[str, Any] = {
         job.names[tier]: {
@@ -141,9 +152,6 @@ def tier_shard(job: Tiering, task: tuple[int, View]) -> None:
             "tokens": int(tokens[tiers == tier].sum(dtype=np.int64)),
         }
         for tier in np.unique(tiers).tolist()
-    }
-    written = {
-        path.relative_to(scratch).as_posix(): file_entry(path) for path in sorted(scratch.rglob("*")) if path.is_file()
     }
     write_json(receipt_file(job.folder, index), {"tiers": counts, "files": written})
 

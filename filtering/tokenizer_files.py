@@ -1,4 +1,4 @@
-"""The tokenizers of a study: fitted on the corpus or brought by the user, then frozen under `out`."""
+"""The tokenizers of a study: fitted on the corpus or brought by the user, then frozen with its tables."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from keepline.filtering.errors import InputError
 from keepline.filtering.settings import PathOrHubName, Settings, lowered
-from keepline.filtering.store import digest, write_text
+from keepline.filtering.store import digest, place, read_json, write_text
 
 FIT_CHARS = 16_000_000  # chosen: enough for 32k merges, and a few seconds to fit
 END_OF_TEXT = "<|endoftext|>"
@@ -93,9 +93,9 @@ def freeze(text: str, folder: Path) -> str:
 
 def shrink(path: str, size: int) -> str:
     """A fitted BPE cut to its first merges, with at most `size` entries and no control token."""
-    spec = json.loads(Path(path).read_bytes())
+    spec = read_json(place(path))
     model = spec["model"]
     model["vocab"] = {token: index for token, index in model["vocab"].items() if index < size}
     model["merges"] = [pair for pair in model["merges"] if {*pair, "".join(pair)} <= model["vocab"].keys()]
     spec["added_tokens"] = []
-    return freeze(json.dumps(spec), Path(path).parent)
+    return freeze(json.dumps(spec), place(path).parent)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.rules import Cut, Rule, Tier
 from keepline.filtering.settings import Reading
+from keepline.filtering.store import read_array, read_arrays, readable
 
 # A substring table has a row for each cut: the record, the cut's byte range, and the tokens left in the record.
 CUT_FIELDS = np.dtype([("row", "i8"), ("start", "i8"), ("end", "i8"), ("tokens", "i8")])
@@ -34,7 +35,9 @@ class Columns:
 
     def __init__(self, view: View) -> None:
         self.view = view
-        self._files = {name: pq.ParquetFile(path, read_dictionary=["source"]) for name, path in view.scores.items()}
+        self._files = {
+            name: pq.ParquetFile(readable(path), read_dictionary=["source"]) for name, path in view.scores.items()
+        }
         self._read: dict[tuple[str, str], np.ndarray] = {}
         self._first = next(iter(view.scores))
 
@@ -56,9 +59,14 @@ class Columns:
         column = self._column("source", self._first).unify_dictionaries().combine_chunks()
         return column.indices.to_numpy(), column.dictionary.to_pylist()
 
-    @cached_property
+    def _duplicates(self, kind: str) -> np.ndarray:
+        if (key := ("duplicates", kind)) not in self._read:
+            self._read[key] = read_array(self.view.duplicates[kind])
+        return self._read[key]
+
+    @property
     def cuts(self) -> np.ndarray:
-        return np.asarray(np.load(self.view.duplicates["substring"]))
+        return self._duplicates("substring")
 
     def tokens(self, dedup: str) -> np.ndarray:
         if dedup != "substring":
@@ -76,9 +84,9 @@ class Columns:
         for cut in rule.fixed:
             tiers[self.apply(cut) != Tier.KEPT] = Tier.PREFILTERED
         if rule.dedup != "none":
-            tiers[np.load(self.view.duplicates["exact"])] = Tier.DUPLICATES
+            tiers[self._duplicates("exact")] = Tier.DUPLICATES
         if rule.dedup == "near":
-            tiers[np.load(self.view.duplicates["near"])] = Tier.DUPLICATES
+            tiers[self._duplicates("near")] = Tier.DUPLICATES
         if rule.dedup == "substring":
             tiers[self.cuts["row"][self.cuts["tokens"] == 0]] = Tier.DUPLICATES
         tiers[self.get("status") != 0] = Tier.UNUSABLE
@@ -88,8 +96,7 @@ class Columns:
     def overlapping(self) -> NDArray[np.bool_]:
         flags = np.zeros(len(self), bool)
         for path in self.view.overlap:
-            with np.load(path) as found:
-                flags[found["rows"]] = True
+            flags[read_arrays(path)["rows"]] = True
         return flags
 
     def trainable(self, rule: Rule, tier: Tier = Tier.KEPT) -> NDArray[np.bool_]:

@@ -1,45 +1,109 @@
 """Where per-shard work runs. Every step is a function mapped over shards or hash partitions."""
 
-import os
+import signal
+import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from typing import Any, Protocol, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Measured: a worker process takes about 0.5 s to start, the time to score this many bytes of gzip.
-PROCESSES_FROM_BYTES = 8_000_000
+# Measured: a process takes about a second to start, and the slower passes read this many bytes of gzip in that time.
+PROCESSES_FROM_BYTES = 2_000_000
+THREADS = 8
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
+KILLED = "a worker process was killed, most likely for want of memory"
 
 
 class Workers(Protocol):
-    def map(self, task: Callable[[Item], Result], items: Sequence[Item], text_bytes: int = 0) -> Iterator[Result]:
-        """Results in the order of `items`. `text_bytes` is the size of the corpus files that the tasks read."""
+    @property
+    def slots(self) -> int:
+        """How many tasks can run at once."""
+
+    def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """Work on tables and whole files. Results come in the order of `items`."""
+
+    def scan(
+        self, task: Callable[[Item], Result], items: Sequence[Item], size: int, neural: bool = False
+    ) -> Iterator[Result]:
+        """The same for a pass over `size` bytes of corpus files. A `neural` task runs a torch model."""
 
 
+@cache
 def cores() -> int:
     import joblib
 
     return int(joblib.cpu_count())
 
 
+def _load(task: object) -> None:
+    """Receiving a task imports all that it needs."""
+
+
+def _ignore_interrupts() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _shared(task: Callable[[Item], Result], items: Sequence[Item], helpers: int) -> Iterator[Result]:
+    """This process starts on the items at once, and each helper process joins in when it is ready."""
+    from joblib.externals.loky import get_reusable_executor
+
+    # loky replaces a worker whose memory has grown, and nothing is lost.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
+    pool = get_reusable_executor(helpers, initializer=_ignore_interrupts, env=ONE_THREAD)
+    results: deque[Future[Any]] = deque(Future() for _ in items)
+    waiting = deque(zip(items, results, strict=True))
+
+    def feed() -> None:
+        with suppress(IndexError, RuntimeError):  # no item is left, or no pool
+            pool.submit(_load, task).result()
+            while True:
+                item, result = waiting.popleft()
+                try:
+                    result.set_result(pool.submit(task, item).result())
+                except BaseException as error:
+                    waiting.clear()
+                    result.set_exception(OSError(KILLED) if isinstance(error, BrokenExecutor) else error)
+
+    for _ in range(min(helpers, len(items) - 1)):
+        threading.Thread(target=feed, daemon=True).start()
+    try:
+        while results:
+            while not results[0].done():
+                try:
+                    item, result = waiting.popleft()
+                except IndexError:
+                    break
+                result.set_result(task(item))
+            yield results.popleft().result()
+    except BaseException:
+        waiting.clear()
+        pool.shutdown(kill_workers=True)
+        raise
+
+
 class LocalWorkers:
     """Processes for passes over text; threads for tables, whose libraries release the interpreter lock."""
 
-    def map(self, task: Callable[[Item], Result], items: Sequence[Item], text_bytes: int = 0) -> Iterator[Result]:
-        if len(items) > 1 and text_bytes >= PROCESSES_FROM_BYTES:
-            import joblib
+    @property
+    def slots(self) -> int:
+        return cores()
 
-            # joblib replaces a worker whose memory has grown, as a tokenizer's cache makes it, and nothing is lost.
-            warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
-            try:
-                parallel = joblib.Parallel(cores(), return_as="generator", max_nbytes=None)
-                yield from parallel(joblib.delayed(task)(item) for item in items)
-            except BrokenExecutor:
-                raise OSError("a worker process was killed, most likely for want of memory") from None
-        elif len(items) > 1 and not text_bytes:
-            with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-                yield from pool.map(task, items)
-        else:
+    def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        if len(items) < 2:
             yield from map(task, items)
+            return
+        with ThreadPoolExecutor(min(THREADS, self.slots)) as pool:
+            yield from pool.map(task, items)
+
+    def scan(
+        self, task: Callable[[Item], Result], items: Sequence[Item], size: int, neural: bool = False
+    ) -> Iterator[Result]:
+        # A torch model takes the GPU or every core itself, so one machine runs one copy of it.
+        alone = neural or len(items) < 2 or size < PROCESSES_FROM_BYTES or self.slots < 2
+        return map(task, items) if alone else _shared(task, items, self.slots - 1)

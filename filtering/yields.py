@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from keepline.filtering.documents import Status
 from keepline.filtering.errors import InputError
 from keepline.filtering.rules import Cut, Rule, Tier
-from keepline.filtering.store import atomic
+from keepline.filtering.store import atomic, readable
 from keepline.filtering.views import Columns, View
 from keepline.filtering.workers import Workers
 
@@ -148,7 +148,7 @@ def distributions(
                 parts = [_summed(pa.concat_tables(parts))]
         with atomic(cache) as partial_path:
             pq.write_table(_summed(pa.concat_tables(parts)).sort_by("score"), partial_path)
-    table = pq.ParquetFile(cache).read()
+    table = pq.ParquetFile(readable(cache)).read()
     sources = table["source"].combine_chunks().dictionary_encode()
     if len(sources.dictionary) > MAX_SOURCES:
         raise InputError(f"per_source takes up to {MAX_SOURCES:,} sources; choose a coarser corpus.source_field")

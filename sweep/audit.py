@@ -142,7 +142,7 @@ def _probes(scored: Scored, arms: Sequence[Arm]) -> list[Group]:
     scorers = {name: scorer for name, scorer in scored.scorers.items() if not isinstance(scorer, SideFile)}
     groups = []
     for name, reading in scored.config.audit.probes.items() if scorers else ():
-        corpus = Corpus.open(reading, scored.corpus.out, scored.corpus.workers)
+        corpus = Corpus.open(reading, scored.corpus.storage, scored.corpus.workers)
         tables = score_shards(corpus, scored.tokenizer, scorers)
         parts = [Columns(View(shard, reading, paths)) for shard, paths in zip(corpus.shards, tables, strict=True)]
         kept: dict[str, float] = {}

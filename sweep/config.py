@@ -1,6 +1,7 @@
 """Every setting of a study. docs/config.md describes them."""
 
 import difflib
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
@@ -17,6 +18,7 @@ from keepline.filtering.settings import (
     lowered,
     shorthand,
 )
+from keepline.filtering.store import place
 from keepline.filtering.tokenizer_files import TokenizerChoice, TokenizerSettings
 from keepline.filtering.user_code import FunctionName
 from keepline.sweep.budget import BudgetSettings
@@ -245,6 +247,7 @@ def _named(value: Any) -> Any:
 
 class Config(Settings):
     out: Location
+    storage: Location | None = None
     corpus: Annotated[CorpusSettings, shorthand("path")]
     budget: BudgetSettings
     tokenizer: TokenizerChoice = Field(default_factory=TokenizerSettings)
@@ -264,7 +267,9 @@ class Config(Settings):
     def _consistent(self, info: ValidationInfo) -> Self:
         self._base = self._base or (info.context or {}).get("base", "")
         if "://" in self.out:
-            raise ValueError("out must be a folder on a local or shared file system")
+            raise ValueError(
+                "out is a folder on this machine; give the URL as `storage` to keep tables and tiers there"
+            )
         for one in (*self.filter.swept, *self.filter.before):
             if (one.per_source or one.exempt) and not self.corpus.source_field:
                 raise ValueError("filter.per_source and filter.exempt need corpus.source_field")
@@ -277,6 +282,11 @@ class Config(Settings):
         if weights and not any(weights) and len(weights) == len(self.eval):
             raise ValueError("every eval weight is 0; at least one evaluation must decide")
         return self
+
+    @property
+    def storage_root(self) -> Path:
+        """Where all that workers read and write is kept."""
+        return place(self.storage or self.out)
 
     @property
     def base(self) -> str:

@@ -3,15 +3,15 @@
 import json
 import math
 import re
-import shutil
 import subprocess
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from keepline.filtering import user_code
 from keepline.filtering.errors import InputError
-from keepline.filtering.store import atomic_file, digest, write_json
+from keepline.filtering.store import atomic_file, digest, fetched, filling, place, remove, write_json
 from keepline.sweep.config import Config
 from keepline.sweep.exams import task_of
 from keepline.sweep.jobs import CustomTrainer, Job
@@ -34,13 +34,16 @@ def describe(config: Config) -> CustomTrainer | None:
     return CustomTrainer(None, trainer.command, version, config.base)
 
 
-def _write_inputs(job: Job, feed: Feed, folder: Path) -> dict[str, Any]:
+def _write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[str, Any]:
+    def local(file: Path) -> str:
+        return str(stack.enter_context(fetched(file)))
+
     with atomic_file(folder / "tokens.bin") as file:
         for offset in range(0, feed.tokens, WRITE_TOKENS):
             file.write(feed.read(offset, min(WRITE_TOKENS, feed.tokens - offset)).tobytes())
     evaluations: dict[str, dict[str, Any]] = {}
     for index, (name, exam) in enumerate(job.exams.items()):
-        evaluations[name] = {"metric": exam.metric, "items_file": str(exam.file), "items": exam.count}
+        evaluations[name] = {"metric": exam.metric, "items_file": local(exam.file), "items": exam.count}
         if exam.count and isinstance(task := task_of(exam, job.tokenizer, job.shape.end_token), TextTask):
             task.tokens.tofile(folder / f"eval-{index}.bin")
             evaluations[name] |= {"token_file": str(folder / f"eval-{index}.bin"), "bytes": task.text_bytes}
@@ -54,7 +57,7 @@ def _write_inputs(job: Job, feed: Feed, folder: Path) -> dict[str, Any]:
         "layers": shape.layers,
         "vocab_size": shape.vocab,
         "end_token": shape.end_token,
-        "tokenizer": job.tokenizer,
+        "tokenizer": local(place(job.tokenizer)),
         "sequence_length": recipe.context(shape),
         "batch_tokens": recipe.batch(shape, feed.tokens),
         "learning_rate": recipe.learning_rate,
@@ -71,7 +74,7 @@ def _run_command(trainer: CustomTrainer, trial: dict[str, Any], log: Path) -> An
     words = [
         re.sub(r"\{(\w+)\}", lambda name: str(values.get(name[1], name[0])), word) for word in trainer.command or ()
     ]
-    with log.open("wb") as errors:
+    with filling(log.parent) as folder, (folder / log.name).open("wb") as errors:
         done = subprocess.run(
             words, cwd=trainer.folder or None, stdout=subprocess.PIPE, stderr=errors, stdin=subprocess.DEVNULL
         )
@@ -89,23 +92,23 @@ def _run_command(trainer: CustomTrainer, trial: dict[str, Any], log: Path) -> An
 def run(job: Job, feed: Feed) -> dict[str, Any]:
     """The trial's record. A metric that is not finite means that the trial diverged."""
     assert job.custom
-    folder = job.folder / "work"
-    folder.mkdir(exist_ok=True)
-    trial, started = _write_inputs(job, feed, folder), time.monotonic()
-    if job.custom.function:
-        metrics = user_code.load_function(job.custom.function, job.custom.version)(trial)
-    else:
-        metrics = _run_command(job.custom, trial, job.folder / "stderr.log")
+    with ExitStack() as stack:
+        folder = stack.enter_context(filling(job.folder / "work"))
+        trial, started = _write_inputs(job, feed, folder, stack), time.monotonic()
+        if job.custom.function:
+            metrics = user_code.load_function(job.custom.function, job.custom.version)(trial)
+        else:
+            metrics = _run_command(job.custom, trial, job.folder / "stderr.log")
+        for file in (Path(trial["token_file"]), *folder.glob("eval-*.bin")):
+            file.unlink(missing_ok=True)
+        if not job.keep_model:
+            remove(folder)
     try:
         values = {name: float(metrics[name]) for name in job.exams}
     except (KeyError, TypeError, ValueError):
         raise InputError(
             f"the trainer must return a number for each of {list(job.exams)}, not {metrics!r:.200}"
         ) from None
-    for file in (Path(trial["token_file"]), *folder.glob("eval-*.bin")):
-        file.unlink(missing_ok=True)
-    if not job.keep_model:
-        shutil.rmtree(folder)
     diverged = not all(map(math.isfinite, values.values()))
     results = {} if diverged else {exam.key: {exam.metric: values[name]} for name, exam in job.exams.items()}
     return {

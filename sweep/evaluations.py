@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from keepline.filtering.documents import read_documents
+from keepline.filtering.documents import read_blocks, read_documents
 from keepline.filtering.errors import InputError
 from keepline.filtering.fields import ABSENT, lookup
-from keepline.filtering.formats import FORMATS
 from keepline.filtering.formats.base import Broken, Shard, Wanted
 from keepline.filtering.settings import Reading
 from keepline.filtering.shards import list_shards
@@ -108,7 +107,7 @@ LAYOUTS: tuple[tuple[tuple[str, ...], str, Callable[..., Item]], ...] = (
 
 def _records(shards: tuple[Shard, ...], column: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for shard in shards:
-        for block in FORMATS[shard.kind](shard, Wanted(column)):
+        for _, block in read_blocks(shard, Wanted(column)):
             for record, place in zip(block.records, block.places, strict=True):
                 if isinstance(record, Broken):
                     raise InputError(f"{shard.name}, {block.unit} {place}: {record.reason}")

@@ -28,8 +28,7 @@ def task_of(exam: Exam, tokenizer: str, end_token: int) -> Task:
     items = stored["items"][: exam.count]
     if stored["kind"] == "text":
         texts = [item["text"] for item in items]
-        ids, lengths = encoder.encode(texts)
-        tokens = np.insert(ids.astype(np.uint16), np.cumsum(lengths), end_token)
+        tokens, _ = encoder.encode_ended(texts, end_token, np.uint16)
         return TextTask(tokens, sum(len(text.encode()) for text in texts))
     if stored["kind"] != "finetune":
         return ChoiceTask([question_of(item, encoder) for item in items])

@@ -1,6 +1,5 @@
 """Apply a decision, or a given threshold, to the whole corpus."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.errors import InputError
 from keepline.filtering.export_folder import write_export
 from keepline.filtering.rules import Cut, Rule
-from keepline.filtering.store import digest
+from keepline.filtering.store import digest, place, read_json
 from keepline.filtering.tiering import Tiering, Tokens
 from keepline.filtering.token_files import TOKEN_FORMATS
 from keepline.sweep.evaluations import load_evaluation
@@ -77,7 +76,7 @@ def _tokens(scored: Scored) -> Tokens | None:
     settings = scored.config.export
     if not settings.tokens:
         return None
-    spec = json.loads(Path(scored.tokenizer).read_bytes())
+    spec = read_json(place(scored.tokenizer))
     entries = spec["model"]["vocab"]
     vocab = entries if isinstance(entries, dict) else {entry[0]: index for index, entry in enumerate(entries)}
     vocab |= {token["content"]: token["id"] for token in spec["added_tokens"]}
@@ -95,22 +94,22 @@ def _whole_corpus(scored: Scored) -> Scored:
     if not (settings.pool or settings.sample):
         return scored
     log.info("Scoring the whole pool")
-    pool = Corpus.open(pool_reading(scored), scored.corpus.out, scored.corpus.workers)
+    pool = Corpus.open(pool_reading(scored), scored.corpus.storage, scored.corpus.workers)
     return tabulate(scored.config, pool, scored.tokenizer, scored.scorers)
 
 
 def export_study(session: Session) -> Export:
     config, study = session.config, session.study
-    folder = Path(config.export.path or study.out / "export")
+    folder = place(config.export.path) if config.export.path else study.storage / "export"
     for location in (*config.corpus.path, *(config.corpus.pool or ())):
-        if config.export.path and (folder.is_relative_to(location) or "://" in config.export.path):
-            raise InputError("export.path must be a folder on a local or shared file system, outside the corpus")
+        if f"{config.export.path}/".startswith(f"{location.rstrip('/')}/"):
+            raise InputError("export.path must be a folder outside the corpus")
     plan = make_plan(config, study, session.workers)
     name, rule, notes = _chosen(plan, study)
     job = Tiering(rule, _lower_cuts(plan, rule), _tokens(plan.scored), config.export.ids_only, folder)
 
     evaluations = [load_evaluation(name, settings) for name, settings in config.eval.items()]
-    sets = sorted({overlap.save_ngrams(one.documents, study.out) for one in evaluations if one.documents})
+    sets = sorted({overlap.save_ngrams(one.documents, study.storage) for one in evaluations if one.documents})
     whole = _whole_corpus(plan.scored)
     whole = whole.without_overlap(sets)
     if config.corpus.total_tokens and not (config.corpus.pool or config.corpus.sample):

@@ -10,6 +10,8 @@ from keepline.filtering.store import digest, read_json
 from keepline.trainers.recipe import TRAINER_VERSION, Recipe
 from keepline.trainers.shapes import Shape
 
+POOLS = "cache/pools"
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -41,7 +43,7 @@ class CustomTrainer:
 
 @dataclass(frozen=True)
 class Job:
-    out: Path
+    storage: Path
     shape: Shape
     recipe: Recipe
     seed: int
@@ -72,7 +74,7 @@ class Job:
 
     @property
     def folder(self) -> Path:
-        return self.out / "trials" / self.key
+        return self.storage / "trials" / self.key
 
     @property
     def record_file(self) -> Path:
@@ -97,10 +99,6 @@ class Job:
 
     def needs_training(self) -> bool:
         return not self.is_done() and not (self.record() and self.model_file.exists())
-
-
-def pool_folder(out: Path, pool: str) -> Path:
-    return out / "cache" / "pools" / pool
 
 
 class Launcher(Protocol):

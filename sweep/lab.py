@@ -1,7 +1,6 @@
 """Turns the trials that the search asks for into token files, jobs and records."""
 
 import math
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,14 +9,14 @@ from pathlib import Path
 from keepline.filtering.errors import InputError
 from keepline.filtering.rules import Rule, Tier
 from keepline.filtering.staging import PoolOrder, stage
-from keepline.filtering.store import digest, write_json
+from keepline.filtering.store import digest, remove, write_json
 from keepline.filtering.tokenizer_files import TokenizerSettings, shrink
 from keepline.filtering.yields import Yield, yields_by_shard
 from keepline.sweep import custom_trainer
 from keepline.sweep.arms import Arm
 from keepline.sweep.errors import TrialsFailed
 from keepline.sweep.evaluations import Evaluation
-from keepline.sweep.jobs import Exam, Job, Launcher, Phase, pool_folder
+from keepline.sweep.jobs import POOLS, Exam, Job, Launcher, Phase
 from keepline.sweep.ladder import Rung
 from keepline.sweep.plan import Plan
 from keepline.sweep.progress import Progress
@@ -45,7 +44,7 @@ class StudyLab:
     ) -> None:
         self._plan, self._scored, self._evaluations = plan, scored, evaluations
         self._launcher, self._progress, self._after_round = launcher, progress, after_round
-        self._out, self._settings = scored.corpus.out, plan.config.trainer
+        self._storage, self._settings = scored.corpus.storage, plan.config.trainer
         self._custom = custom_trainer.describe(plan.config)
         self._yields: dict[str, Yield] = {}
         self._tokenizers: dict[int, str] = {}
@@ -56,7 +55,7 @@ class StudyLab:
                 write_json(file, {"kind": evaluation.kind, "items": evaluation.items, "train": evaluation.train})
 
     def _exam_file(self, evaluation: Evaluation) -> Path:
-        return self._out / "cache" / "evaluations" / f"{evaluation.key}.json"
+        return self._storage / "cache" / "evaluations" / f"{evaluation.key}.json"
 
     def _tokenizer(self, vocab: int) -> str:
         """One tokenizer feeds every arm of a rung: the first merges of a BPE fitted on the unfiltered corpus."""
@@ -73,7 +72,7 @@ class StudyLab:
         wanted = max(POOL_TOKENS, POOL_PER_TRIAL * rung.tokens)
         share = min(1.0, 2.0 ** math.ceil(math.log2(wanted / max(1, kept.trainable))))
         name = digest(kept.identity, share, Path(tokenizer).name, rung.shape.end_token)
-        return PoolOrder(rule, tier, share, tokenizer, rung.shape.end_token, pool_folder(self._out, name))
+        return PoolOrder(rule, tier, share, tokenizer, rung.shape.end_token, self._storage / POOLS / name)
 
     def _sizes(self, orders: Sequence[PoolOrder]) -> list[int]:
         """Sizes are remembered, so that a finished study is replayed without tokenising anything."""
@@ -120,7 +119,7 @@ class StudyLab:
             exams[one.name] = Exam(key, one.metric, self._exam_file(one), count)
         shape, keep = trial.rung.shape, self._settings.keep_models
         return Job(
-            self._out,
+            self._storage,
             shape,
             recipe,
             trial.seed,
@@ -184,4 +183,4 @@ class StudyLab:
         return results
 
     def clear_pools(self) -> None:
-        shutil.rmtree(pool_folder(self._out, ""), ignore_errors=True)
+        remove(self._storage / POOLS)

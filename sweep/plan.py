@@ -136,7 +136,7 @@ class Plan:
             "files": len(self.scored.corpus.shards),
             "files_passed_over": list(self.scored.corpus.listing.strays),
             "pool": scale.total_tokens and {"total_tokens": scale.total_tokens, "unique_share": scale.unique_share},
-            "tokenizer": str(Path(self.scored.tokenizer).relative_to(self.config.out)),
+            "tokenizer": f"tokenizers/{Path(self.scored.tokenizer).name}",
             "sweep": self.sweep_outline(),
             "obstacle": self.obstacle,
             "from_map": self.from_map and asdict(self.from_map),

@@ -11,15 +11,19 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import partial
 from io import StringIO
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from keepline.filtering.errors import InputError
-from keepline.filtering.workers import Item, Result, cores
+from keepline.filtering.store import remote, remove
+from keepline.filtering.workers import KILLED, Item, Result, cores
 from keepline.sweep.config import RaySettings
 from keepline.sweep.jobs import Job
+from keepline.sweep.progress import log
 
 RETRIES = 2
 OBJECT_STORE_BYTES = 100_000_000
@@ -55,19 +59,25 @@ def _trainable(jobs: Sequence[Job], threads: int) -> Callable[[dict[str, int]], 
     return trial
 
 
-def _attempt(task: Callable[[Item], Result], item: Item) -> Result | InputError:
-    """A mistake in the input travels as a value, so that it reaches the user without Ray's traceback."""
+class _Failed(NamedTuple):
+    """An error that the user can mend travels as a value, so that it arrives without Ray's traceback."""
+
+    error: Exception
+
+
+def _attempt(task: Callable[[Item], Result], item: Item) -> Result | _Failed:
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")
     try:
         return task(item)
-    except InputError as error:
-        return error
+    except (InputError, OSError, MemoryError) as error:
+        return _Failed(error if isinstance(error, InputError) else OSError(str(error) or "out of memory"))
 
 
 class RayBackend:
     """Ray starts when first needed and stops with the `with` block. One that the caller started is left alone."""
 
-    def __init__(self, settings: RaySettings, out: Path) -> None:
-        self._settings, self._out, self._cleanup = settings, out, ExitStack()
+    def __init__(self, settings: RaySettings, storage: Path) -> None:
+        self._settings, self._storage, self._cleanup = settings, storage, ExitStack()
         self._ray: Any = None
 
     def __enter__(self) -> "RayBackend":
@@ -123,18 +133,29 @@ class RayBackend:
                 _temp_dir=scratch,
             )
 
+    def _total(self, resource: str) -> float:
+        return float(self._start().cluster_resources().get(resource, 0))
+
+    @property
+    def slots(self) -> int:
+        return max(1, int(self._total("CPU")))
+
     def _resources(self) -> dict[str, float]:
-        gpus = self._settings.gpus_per_trial
+        cpus, gpus = self._settings.cpus_per_trial, self._settings.gpus_per_trial
         if gpus is None:
             from keepline.sweep.plan import gpu_count
 
-            gpus = float(bool(self._ray.cluster_resources().get("GPU") if self._settings.address else gpu_count()))
-        if gpus and not self._settings.address and not self._ray.cluster_resources().get("GPU"):
+            gpus = float(bool(self._total("GPU") if self._settings.address else gpu_count()))
+        if gpus and not self._settings.address and not self._total("GPU"):
             raise InputError("ray.gpus_per_trial asks for a GPU, and this machine has none; leave it out")
-        return {"cpu": self._settings.cpus_per_trial, "gpu": gpus}
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
+            log.warning("No node has %g CPUs and %g GPUs for a trial; waiting for one to join", cpus, gpus)
+        return {"cpu": cpus, "gpu": gpus}
 
     def launch(self, jobs: Sequence[Job], finished: Callable[[Job], None]) -> list[str]:
         self._start()
+        from pyarrow.fs import FSSpecHandler, PyFileSystem
         from ray import tune
 
         class Report(tune.Callback):
@@ -142,15 +163,16 @@ class RayBackend:
                 finished(jobs[trial.config["job"]])
 
         # Tune's own state is never read back: the trials' records are the truth.
-        storage = self._out / "cache" / "tune"
-        shutil.rmtree(storage, ignore_errors=True)
+        remove(storage := self._storage / "cache" / "tune")
+        filesystem, path = remote(storage) or (None, str(storage))
         tuner = tune.Tuner(
             tune.with_resources(_trainable(jobs, self._settings.cpus_per_trial), self._resources()),
             param_space={"job": tune.grid_search(list(range(len(jobs))))},
             tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=self._settings.workers),
             run_config=tune.RunConfig(
                 name="round",
-                storage_path=str(storage),
+                storage_path=path,
+                storage_filesystem=filesystem and PyFileSystem(FSSpecHandler(filesystem)),
                 verbose=0,
                 callbacks=[Report()],
                 failure_config=tune.FailureConfig(max_failures=RETRIES),
@@ -159,20 +181,39 @@ class RayBackend:
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         with redirect_stdout(StringIO()):
             errors = tuner.fit().errors
-        shutil.rmtree(storage, ignore_errors=True)
-        return [f"{type(cause).__name__}: {cause}" for cause in (getattr(error, "cause", error) for error in errors)]
+        remove(storage)
+        return [_explained(getattr(error, "cause", error)) for error in errors]
 
-    def map(self, task: Callable[[Item], Result], items: Sequence[Item], text_bytes: int = 0) -> Iterator[Result]:
+    def map(self, task: Callable[[Item], Result], items: Sequence[Item], gpus: float = 0) -> Iterator[Result]:
         ray = self._start()
-        remote, shared = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_attempt), ray.put(task)
-        pending: deque[Any] = deque()
-        for index in range(len(items) + min(len(items), TASKS_IN_FLIGHT)):
-            if index >= min(len(items), TASKS_IN_FLIGHT):
-                if isinstance(result := ray.get(pending.popleft()), InputError):
-                    raise result
+        # Without `max_calls`, Ray would end a GPU worker after each task, and its model would be loaded again.
+        run = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0, scheduling_strategy="SPREAD")(_attempt)
+        submitted = map(partial(run.remote, ray.put(task)), items)
+        pending = deque(islice(submitted, TASKS_IN_FLIGHT))
+        try:
+            while pending:
+                if isinstance(result := ray.get(pending.popleft()), _Failed):
+                    raise result.error
+                pending.extend(islice(submitted, 1))
                 yield result
-            if index < len(items):
-                pending.append(remote.remote(shared, items[index]))
+        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError):
+            raise OSError(KILLED) from None
+        finally:
+            for unwanted in pending:
+                ray.cancel(unwanted)
+
+    def scan(
+        self, task: Callable[[Item], Result], items: Sequence[Item], size: int, neural: bool = False
+    ) -> Iterator[Result]:
+        return self.map(task, items, gpus=int(neural and self._total("GPU") > 0))
+
+
+def _explained(error: Exception) -> str:
+    from ray import exceptions
+
+    if isinstance(error, exceptions.RayActorError | exceptions.OutOfMemoryError | MemoryError):
+        return f"{KILLED}; lower ray.workers or sweep.flops, or raise ray.gpus_per_trial"
+    return f"{type(error).__name__}: {error}"
 
 
 @contextmanager

@@ -48,7 +48,7 @@ class Session:
 @contextmanager
 def open_session(source: Source, overrides: Sequence[str] = ()) -> Iterator[Session]:
     config = load_config(source, overrides)
-    with locked_study(config) as study, RayBackend(config.ray, study.out) as ray:
+    with locked_study(config) as study, RayBackend(config.ray, study.storage) as ray:
         yield Session(config, study, ray if config.ray.address else LocalWorkers(), ray)
 
 

@@ -68,7 +68,7 @@ def pool_reading(scored: Scored) -> Reading:
 
 def _hash_pool(scored: Scored) -> tuple[int, int]:
     """The whole pool's characters, in all and in distinct documents, from a pass that tokenises nothing."""
-    pool = Corpus.open(pool_reading(scored), scored.corpus.out, scored.corpus.workers)
+    pool = Corpus.open(pool_reading(scored), scored.corpus.storage, scored.corpus.workers)
     tables = score_shards(pool, None, {"hashes": Noise()})
     views = [View(shard, pool.reading, paths) for shard, paths in zip(pool.shards, tables, strict=True)]
     total, unique = np.sum(list(pool.workers.map(_characters, deduplicate(pool, views, (), "", False))), axis=0)

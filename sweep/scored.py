@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup import deduplicate
@@ -140,7 +139,7 @@ def _check(scored: Scored) -> None:
 
 def score_corpus(config: Config, workers: Workers) -> Scored:
     settings = config.corpus
-    corpus = Corpus.open(settings.reading, Path(config.out), workers, settings.sample or 1.0, settings.seed)
+    corpus = Corpus.open(settings.reading, config.storage_root, workers, settings.sample or 1.0, settings.seed)
     tokenizer = corpus.tokenizer(config.tokenizer)
     chosen = {one.label: one.score for one in (*config.filter.swept, *config.filter.before)}
     if config.sweep.control:

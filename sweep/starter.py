@@ -13,9 +13,9 @@ from typing import Any
 
 import yaml
 
+from keepline.filtering.documents import read_blocks
 from keepline.filtering.errors import InputError, printable
 from keepline.filtering.fields import leaves, number
-from keepline.filtering.formats import FORMATS
 from keepline.filtering.formats.base import Shard, Wanted, open_text
 from keepline.filtering.settings import Reading, is_hub_dataset
 from keepline.filtering.shards import list_shards
@@ -52,8 +52,8 @@ def _text_column(shard: Shard) -> str:
 
 def _records(shards: tuple[Shard, ...]) -> Iterator[dict[str, Any]]:
     for shard in shards[:: max(1, len(shards) // SHARDS_SEEN)]:
-        block = next(iter(FORMATS[shard.kind](shard, Wanted(_text_column(shard)))), None)
-        yield from (record for record in (block.records[:RECORDS_SEEN] if block else []) if isinstance(record, dict))
+        for _, block in islice(read_blocks(shard, Wanted(_text_column(shard))), 1):
+            yield from (record for record in block.records[:RECORDS_SEEN] if isinstance(record, dict))
 
 
 def _is_numeric(values: list[Any]) -> bool:

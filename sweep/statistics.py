@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import stdtrit
 
 ALPHA = 0.05
 # Chosen by simulation. Comparisons with one arm are correlated, so this bound wrongly drops it about 5% of the time.
@@ -27,6 +26,8 @@ class Estimate:
 
     def margin(self, alpha: float) -> float:
         """The one-sided margin that chance exceeds with probability `alpha`."""
+        from scipy.special import stdtrit
+
         return float(stdtrit(self.freedom, 1 - alpha)) * self.error if self.freedom else math.inf
 
 

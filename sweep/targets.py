@@ -64,7 +64,7 @@ def mirrors_corpus(evaluation: Evaluation, corpus: Corpus) -> bool:
 def load_targets(scored: Scored, study: Study) -> Targets:
     corpus, notes = scored.corpus, []
     evaluations = [load_evaluation(name, settings) for name, settings in scored.config.eval.items()]
-    keys = {one.name: overlap.save_ngrams(one.documents, study.out) for one in evaluations if one.documents}
+    keys = {one.name: overlap.save_ngrams(one.documents, study.storage) for one in evaluations if one.documents}
     removed = removed_sets(study, corpus)
     removed = sorted(set(keys.values())) if removed is None else removed
     tables = overlap.find_overlap(corpus, sorted({*removed, *keys.values()}))

@@ -199,7 +199,15 @@ class Tracker:
             if run.info.status == "RUNNING":  # left by a command that was killed
                 client.set_terminated(run.info.run_id, "KILLED")
 
-        excluded = {"out": True, "ray": True, "mlflow": True, "export": True, "audit": True, "sweep": {"search_again"}}
+        excluded = {
+            "out": True,
+            "storage": True,
+            "ray": True,
+            "mlflow": True,
+            "export": True,
+            "audit": True,
+            "sweep": {"search_again"},
+        }
         params = dict(_flattened(public_settings(config, exclude=excluded)))
         # A path is not part of the set-up, so a study that has moved keeps its run.
         stable = {key: value for key, value in params.items() if "/" not in value}

@@ -1,26 +1,29 @@
 """What a worker does with one job: train unless a model is kept, evaluate, and write the record."""
 
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from keepline.filtering.store import atomic, write_json
+from keepline.filtering.store import atomic_file, fetched, write_json
 from keepline.sweep import custom_trainer
 from keepline.sweep.exams import task_of
-from keepline.sweep.jobs import Job, pool_folder
+from keepline.sweep.jobs import POOLS, Job
 from keepline.trainers.stream import SPAN_CONTEXTS, Feed, Pool, Stream
 
 
-def feed_of(job: Job) -> Feed:
-    span = SPAN_CONTEXTS * job.recipe.context(job.shape)
-    phases = []
-    for phase in job.phases:
-        pool = Pool.open(pool_folder(job.out, phase.pool))
-        phases.append((Stream(pool, phase.unique_tokens, span, job.seed, phase.met_share), phase.tokens))
-    return Feed(phases)
+@contextmanager
+def feed_of(job: Job) -> Iterator[Feed]:
+    span, phases = SPAN_CONTEXTS * job.recipe.context(job.shape), []
+    with ExitStack() as stack:
+        for phase in job.phases:
+            pool = Pool.open(stack.enter_context(fetched(job.storage / POOLS / phase.pool)))
+            phases.append((Stream(pool, phase.unique_tokens, span, job.seed, phase.met_share), phase.tokens))
+        yield Feed(phases)
 
 
 def _run_builtin(job: Job) -> dict[str, Any]:
-    from safetensors.torch import load_file, save_file
+    from safetensors.torch import load, save
 
     from keepline.trainers import hardware, loop
     from keepline.trainers.evaluate import evaluate
@@ -28,11 +31,12 @@ def _run_builtin(job: Job) -> dict[str, Any]:
     machine, record, checkpoint = hardware.detect(), job.record(), job.folder / "checkpoint.pt"
     if record and job.model_file.exists():
         model = loop.build_model(job.shape, job.recipe, job.seed)
-        model.load_state_dict(load_file(job.model_file))
+        model.load_state_dict(load(job.model_file.read_bytes()))
         model.to(machine.device)
     else:
         started = time.monotonic()
-        trained = loop.train(feed_of(job), job.shape, job.recipe, job.seed, machine, checkpoint)
+        with feed_of(job) as feed:
+            trained = loop.train(feed, job.shape, job.recipe, job.seed, machine, checkpoint)
         model = trained.model
         record = {
             **job.determinants,
@@ -43,11 +47,10 @@ def _run_builtin(job: Job) -> dict[str, Any]:
             "curve": trained.curve,
             "results": {},
         }
-        with atomic(job.model_file) as partial:
-            save_file(model.state_dict(), partial)
+        with atomic_file(job.model_file) as file:
+            file.write(save(model.state_dict()))
         write_json(job.record_file, record)
-    for leftover in job.folder.glob("checkpoint.*"):
-        leftover.unlink()
+    checkpoint.unlink(missing_ok=True)
     for exam in () if record["diverged"] else job.exams.values():
         if exam.key not in record["results"]:
             task = task_of(exam, job.tokenizer, job.shape.end_token)
@@ -55,10 +58,14 @@ def _run_builtin(job: Job) -> dict[str, Any]:
     return record
 
 
+def _run_custom(job: Job) -> dict[str, Any]:
+    with feed_of(job) as feed:
+        return custom_trainer.run(job, feed)
+
+
 def run_job(job: Job) -> None:
     if job.is_done():
         return
-    job.folder.mkdir(parents=True, exist_ok=True)
-    write_json(job.record_file, custom_trainer.run(job, feed_of(job)) if job.custom else _run_builtin(job))
+    write_json(job.record_file, _run_custom(job) if job.custom else _run_builtin(job))
     if not job.keep_model:
         job.model_file.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
+from isolation import s3_server  # noqa: E402
 from samples import read_jsonl, write_jsonl  # noqa: E402
 
 from keepline.filtering import tokenizer_files  # noqa: E402
@@ -107,3 +108,10 @@ def untracked(monkeypatch):
     """Creating an MLflow store takes seconds, so tests of other things go without."""
     for method in ("log_trials", "log_decision"):
         monkeypatch.setattr(run.Tracker, method, lambda *args: None)
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A client of an S3 server on loopback, which has one empty `bucket`."""
+    with s3_server(monkeypatch.setenv) as client:
+        yield client

@@ -1,8 +1,10 @@
-"""Real Ray runs in tests, inside a network namespace that has an address of its own and no route out."""
+"""Real Ray and S3 servers in tests, kept on loopback or in a network namespace that has no route out."""
 
 import shutil
 import subprocess
+from contextlib import contextmanager
 
+import psutil
 import pytest
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
@@ -17,3 +19,32 @@ def isolated(*command):
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("cannot make a network namespace here")
     return [*prefix, *map(str, command)]
+
+
+@contextmanager
+def s3_server(set_variable):
+    import boto3
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    login = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b", "AWS_DEFAULT_REGION": "us-east-1"}
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    for name, value in (login | {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true"}).items():
+        set_variable(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    try:
+        client = boto3.client("s3")
+        client.create_bucket(Bucket="bucket")
+        yield client
+    finally:
+        server.stop()
+
+
+def survivors(children, seconds):
+    """Those of a stopped command's processes that are still there after a wait. They are ended."""
+    alive = [one for one in psutil.wait_procs(children, timeout=seconds)[1] if one.status() != psutil.STATUS_ZOMBIE]
+    for process in alive:
+        process.kill()
+    return alive

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 import keepline
 from keepline.filtering import encoders, tokenizer_files
 from keepline.filtering.encoders import load_encoder
+from keepline.filtering.scorers import ratio
 
 KINDS = {
     "bpe": {},
@@ -84,3 +85,19 @@ def test_a_shrunken_vocabulary_is_the_one_that_a_smaller_fit_gives(tokenizer_fil
     small = tokenizer_files.fit(tokenizer_files.TokenizerSettings(vocab_size=501), texts)
     ids, _ = load_encoder(tokenizer_files.shrink(tokenizer_file, 500)).encode(texts[:1])
     assert ids.tolist() == small.encode(texts[0]).ids
+
+
+@given(st.text(st.sampled_from("ab é日\x00\x1c\t\n\x0b\x85\xa0\u2003")))
+def test_words_are_those_that_python_splits(text):
+    spaced, starts, ends = ratio._words(text, text.encode(), set(encoders.unusual_characters(text.encode())))
+    assert [spaced[start:end].decode() for start, end in zip(starts, ends, strict=True)] == text.split()
+    assert len(spaced.decode()) == len(text)
+
+
+def test_a_renewed_encoder_gives_the_same_tokens(tokenizer_file, documents, monkeypatch):
+    monkeypatch.setattr(encoders, "RENEWED_AFTER_BYTES", 1000)
+    encoder, texts = encoders.Encoder(tokenizer_file), [one["text"] for one in documents[:5]]
+    encoder.encode(texts)
+    first = encoder.fast
+    assert encoder.encode(texts)[1].tolist() == token_counts(tokenizer_file, texts)
+    assert encoder.fast not in (first, None)

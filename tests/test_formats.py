@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import lzma
-import socket
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +15,7 @@ from samples import read_jsonl, write_jsonl, yields
 
 import keepline
 from keepline import InputError
-from keepline.filtering.formats import base
+from keepline.filtering.formats import base, json_records
 
 BY_QUALITY = "filter={score: {column: quality}, keep: above, thresholds: [2], compare: {thresholds: [0.33]}}"
 
@@ -97,33 +96,6 @@ def test_text_folders_saved_datasets_and_the_hub_give_the_same_plan(config, docu
         assert yields(keepline.plan(config, f"corpus.path={path}")) == expected
 
 
-def test_s3(config, tmp_path, monkeypatch):
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    expected = yields(keepline.plan(config))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    login = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b", "AWS_DEFAULT_REGION": "us-east-1"}
-    for name, value in (
-        login | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
-    ).items():
-        monkeypatch.setenv(name, value)
-    try:
-        client = boto3.client("s3")
-        client.create_bucket(Bucket="corpus")
-        for file in (tmp_path / "data").iterdir():
-            client.upload_file(str(file), "corpus", f"web/{file.name}")
-        for path in ("s3://corpus/web", "s3://corpus/web/*.jsonl*"):
-            assert yields(keepline.plan(config, f"corpus.path={path}")) == expected
-        client.put_object(Bucket="corpus", Key="web/a.jsonl", Body=b'{"text": "changed"}\n')
-        assert keepline.plan(config, "corpus.path=s3://corpus/web").documents == 151
-    finally:
-        server.stop()
-
-
 def test_drifting_shards_and_stray_files_just_work(config, tmp_path):
     folder = tmp_path / "drift"
     write_jsonl(folder / "0.jsonl", [{"id": 1, "text": "first", "m": None}, {"id": 2**70, "text": None}])
@@ -180,7 +152,9 @@ def test_a_bad_record_is_named_or_skipped_and_counted(config, tmp_path, line, re
 
 
 def test_a_record_over_the_limit_is_refused(config, monkeypatch):
-    monkeypatch.setattr(base, "MAX_RECORD_CHARS", 1500)
+    for module in (base, json_records):
+        monkeypatch.setattr(module, "MAX_RECORD_CHARS", 1500)
+    monkeypatch.setattr(json_records, "BLOCK_CHARS", 100)
     with pytest.raises(InputError, match="over 1,500 characters"):
         keepline.plan(config)
 

@@ -87,7 +87,7 @@ def test_a_new_threshold_or_budget_rereads_no_text(config, monkeypatch, tmp_path
 
 
 def test_a_changed_shard_is_never_served_stale(config, tmp_path, monkeypatch):
-    monkeypatch.setattr("keepline.filtering.store.SETTLED_SECONDS", 0)
+    monkeypatch.setattr("keepline.filtering.fingerprints.SETTLED_SECONDS", 0)
     before = keepline.plan(config)
     file = tmp_path / "data" / "a.jsonl"
     times = file.stat()

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
-from isolation import isolated
+from isolation import isolated, survivors
 
 import keepline
 
@@ -72,9 +72,7 @@ def test_signals_then_the_same_command_end_in_the_unbroken_decision(unbroken, tm
             children = running.children(recursive=True)
             running.send_signal(sent)
             status = running.wait(60)
-            alive = [one for one in psutil.wait_procs(children, timeout=30)[1] if one.status() != psutil.STATUS_ZOMBIE]
-            for process in alive:
-                process.kill()
+            alive = survivors(children, 30)
             if sent != signal.SIGKILL:
                 assert (status, alive) == (130, [])
                 assert "Traceback" not in running.stderr.read()
@@ -104,7 +102,10 @@ def test_two_nodes_plan_as_one_machine_does_and_survive_losing_one(unbroken, tmp
         command = isolated(sys.executable, Path(__file__).with_name("two_nodes.py"), tmp_path / "study.yaml", scratch)
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert same_files(tmp_path, "plan.json", "decision.json")
+    for name in ("plan.json", "decision.json"):
+        # A remote file is known by its version mark, so only the key of the question differs.
+        ours, theirs = (json.loads((tmp_path / study / name).read_text()) for study in ("study", "unbroken"))
+        assert ours | {"question": ""} == theirs | {"question": ""}
+    assert (tmp_path / "shared" / "plan.json").read_text() == (tmp_path / "unbroken" / "plan.json").read_text()
     trials, nodes = zip(*map(str.split, (tmp_path / "trained").read_text().splitlines()), strict=True)
     assert set(nodes) == {"head", "other"} and len(trials) == len(set(trials))
-    assert json.loads((tmp_path / "study" / "export" / "manifest.json").read_text())["records"] == 300

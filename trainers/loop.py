@@ -1,17 +1,16 @@
 """The training loop. On one CPU, the same feed, recipe and seed give the same model."""
 
 import math
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from keepline.filtering.store import atomic_file, readable
 from keepline.trainers import objectives
 from keepline.trainers.hardware import COMPILE_FROM_TOKENS, Hardware
 from keepline.trainers.head_loss import head_gradients
@@ -73,12 +72,6 @@ def _backward(model: Transformer, forward: Forward, problem: objectives.Problem,
     return loss / count
 
 
-def _save(checkpoint: Path, state: dict[str, Any]) -> None:
-    partial = checkpoint.with_suffix(f".{os.getpid()}.partial")
-    torch.save(state, partial)
-    partial.replace(checkpoint)
-
-
 def train(
     feed: Feed,
     shape: Shape,
@@ -100,7 +93,7 @@ def train(
     losses = torch.zeros(steps, device=hardware.device)
     done = 0
     if checkpoint and checkpoint.exists():
-        state = torch.load(checkpoint, weights_only=True, map_location=hardware.device)
+        state = torch.load(readable(checkpoint), weights_only=True, map_location=hardware.device)
         model.load_state_dict(state["model"])
         for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
@@ -123,7 +116,8 @@ def train(
             break
         if checkpoint and time.monotonic() - saved_at > checkpoint_seconds:
             states = [optimizer.state_dict() for optimizer in optimizers]
-            _save(checkpoint, {"model": model.state_dict(), "optimizers": states, "losses": losses, "done": done})
+            with atomic_file(checkpoint) as file:
+                torch.save({"model": model.state_dict(), "optimizers": states, "losses": losses, "done": done}, file)
             saved_at = time.monotonic()
 
     stretches = np.array_split(np.arange(done), min(CURVE_POINTS, done))

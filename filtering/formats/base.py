@@ -4,16 +4,17 @@ import bz2
 import io
 import lzma
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO, Any, NamedTuple
 
-import fsspec
 import pyarrow as pa
 from isal import igzip
 
 from keepline.filtering.errors import InputError
+from keepline.filtering.store import filesystem_of
 
 MAX_RECORD_CHARS = 256_000_000
 BLOCK_CHARS = 2_000_000
@@ -58,8 +59,9 @@ class Broken(NamedTuple):
     reason: str
 
 
+Record = dict[str, Any] | Broken
 # A record as parsed, as stored, and its place in the file.
-Entry = tuple[dict[str, Any] | Broken, str, int]
+Entry = tuple[Record, str, int]
 
 
 class Frame(NamedTuple):
@@ -72,17 +74,25 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive records, parsed and as they were stored. `places` are line or row numbers, for messages.
+    """Consecutive records as they were stored. `places` are line or row numbers, for messages.
 
+    `parse` waits until records are asked for, so a block that is only counted or copied costs little.
     `render` gives the stored form of an edited record, for formats that store text.
     """
 
-    records: list[dict[str, Any] | Broken]
-    raw: list[str] | pa.RecordBatch
-    places: list[int]
+    raw: list[bytes] | pa.RecordBatch
+    parse: Callable[[], list[Record]]
+    places: Sequence[int]
     unit: str = "line"
     frame: Frame = Frame()
     render: Callable[[dict[str, Any]], str] = str
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return self.parse()
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -96,7 +106,7 @@ def open_bytes(url: str) -> Iterator[IO[bytes]]:
     """The decompressed content of a local or remote file."""
     with ExitStack() as stack:
         if "://" in url:
-            filesystem, path = fsspec.url_to_fs(url)
+            filesystem, path = filesystem_of(url)
             file = stack.enter_context(filesystem.open(path, "rb"))
         else:
             file = stack.enter_context(open(url, "rb"))
@@ -104,12 +114,14 @@ def open_bytes(url: str) -> Iterator[IO[bytes]]:
         yield stack.enter_context(CODECS[codec](file, "rb")) if codec else file
 
 
-@contextmanager
-def open_text(url: str, newline: str | None = "") -> Iterator[IO[str]]:
+def decoded(file: IO[bytes]) -> IO[str]:
     """Bytes that are not UTF-8 come through as escapes, so the record that holds them can be named and kept."""
-    with open_bytes(url) as file:
-        text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape", newline=newline)
-        text._CHUNK_SIZE = 1 << 18  # type: ignore[attr-defined]
+    return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape", newline="")
+
+
+@contextmanager
+def open_text(url: str) -> Iterator[IO[str]]:
+    with open_bytes(url) as file, decoded(file) as text:
         yield text
 
 
@@ -121,23 +133,34 @@ def not_utf8(text: str) -> Broken | None:
     return None
 
 
+def too_long(where: str) -> InputError:
+    return InputError(f"{where}: over {MAX_RECORD_CHARS:,} characters; split the record")
+
+
 def lines(file: IO[str], name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
         if len(line) > MAX_RECORD_CHARS:
-            raise InputError(f"{name}, line {number}: over {MAX_RECORD_CHARS:,} characters; split the record")
+            raise too_long(f"{name}, line {number}")
         yield line
+
+
+def as_stored(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def in_blocks(entries: Iterable[Entry], **layout: Any) -> Iterator[Block]:
     """Group entries into blocks of bounded size."""
-    block, size = Block([], [], [], **layout), 0
-    for record, raw, place in entries:
-        block.records.append(record)
-        block.raw.append(raw)
-        block.places.append(place)
-        size += len(raw)
-        if size >= BLOCK_CHARS or len(block.places) >= BLOCK_RECORDS:
-            yield block
-            block, size = Block([], [], [], **layout), 0
-    if block.records:
-        yield block
+
+    def block(group: list[Entry]) -> Block:
+        records, stored, places = zip(*group, strict=True)
+        return Block(list(map(as_stored, stored)), lambda: list(records), places, **layout)
+
+    group, size = [], 0
+    for entry in entries:
+        group.append(entry)
+        size += len(entry[1])
+        if size >= BLOCK_CHARS or len(group) >= BLOCK_RECORDS:
+            yield block(group)
+            group, size = [], 0
+    if group:
+        yield block(group)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from keepline.filtering.formats.base import BLOCK_CHARS, Block, Shard, Wanted, open_bytes
 
-BATCH_ROWS = 1024
+BATCH_ROWS = 2048
 
 
 def _batches(file: IO[bytes], kind: str, wanted: Wanted) -> Iterator[pa.RecordBatch]:
@@ -33,5 +33,5 @@ def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
             step = max(1, len(batch) * BLOCK_CHARS // max(1, batch.nbytes))
             for start in range(0, len(batch), step):
                 part = batch.slice(start, step)
-                yield Block(part.to_pylist(), part, list(range(row, row + len(part))), unit="row")
+                yield Block(part, part.to_pylist, range(row, row + len(part)), unit="row")
                 row += len(part)

@@ -56,5 +56,5 @@ def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
     row = 1
     for table in dataset.shard(dataset.num_shards, int(index)).with_format("arrow").iter(BATCH_ROWS):
         for batch in table.to_batches():
-            yield Block(batch.to_pylist(), batch, list(range(row, row + len(batch))), unit="row")
+            yield Block(batch, batch.to_pylist, range(row, row + len(batch)), unit="row")
             row += len(batch)

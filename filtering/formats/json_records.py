@@ -1,9 +1,11 @@
 """JSON Lines, and files that hold one JSON array of records."""
 
+import io
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any
 
 import orjson
@@ -11,28 +13,36 @@ import orjson
 from keepline.filtering.errors import InputError
 from keepline.filtering.formats.base import (
     BLOCK_CHARS,
+    BLOCK_RECORDS,
     MAX_RECORD_CHARS,
     Block,
     Broken,
     Entry,
     Frame,
+    Record,
     Shard,
     Wanted,
+    decoded,
     in_blocks,
-    lines,
     not_utf8,
-    open_text,
+    open_bytes,
+    too_long,
 )
 
+_OPENING = ord("{")
 _GAP = re.compile(r"[\s,]*")
 _TOO_DEEP = "it is nested more than about 1,000 levels deep"
 
 
-def _record(value: Any) -> dict[str, Any] | Broken:
+def _record(value: Any) -> Record:
     return value if type(value) is dict else Broken("it is not a JSON object")
 
 
-def _parse_leniently(line: str) -> dict[str, Any] | Broken:
+def _text(line: bytes) -> str:
+    return line.decode(errors="surrogateescape")
+
+
+def _parse_leniently(line: str) -> Record:
     """Python writes lone surrogates and NaN, which orjson refuses. `cat` leaves a BOM in mid-file."""
     try:
         return not_utf8(line) or _record(json.loads(line.lstrip("\ufeff")))
@@ -44,19 +54,45 @@ def _parse_leniently(line: str) -> dict[str, Any] | Broken:
         return Broken(_TOO_DEEP)
 
 
-def _line_entries(source: Iterable[str]) -> Iterator[Entry]:
-    for number, line in enumerate(source, 1):
+def _parse(lines: list[bytes]) -> list[Record]:
+    records = []
+    for line in lines:
         try:
-            record = _record(orjson.loads(line))
+            records.append(_record(orjson.loads(line)))
         except orjson.JSONDecodeError:
-            if not line.strip():
-                continue
-            record = _parse_leniently(line)
-        yield record, line if line[-1] in "\r\n" else line + "\n", number
+            records.append(_parse_leniently(_text(line)))
+    return records
 
 
-def _array_entries(buffer: str, file: IO[str], name: str) -> Iterator[Entry]:
-    decode, at, number = json.JSONDecoder().raw_decode, 0, 1
+def _next_chunk(pending: int) -> int:
+    """Doubling keeps the cost of a long record in proportion to its length."""
+    return max(BLOCK_CHARS, min(pending, MAX_RECORD_CHARS + 1 - pending))
+
+
+def _whole_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, list[bytes]]]:
+    """Runs of lines with their ends, each with the number of its first."""
+    number, rest = 1, b""
+    while chunk := file.read(_next_chunk(len(rest))):
+        # The last line may go on in the next chunk, if only with the second half of its end.
+        *lines, rest = (rest + chunk if number > 1 or rest else chunk.removeprefix(BOM_UTF8) or b" ").splitlines(True)
+        for start in range(0, len(lines), BLOCK_RECORDS):
+            yield number + start, lines[start : start + BLOCK_RECORDS]
+        number += len(lines)
+        if len(rest) > MAX_RECORD_CHARS:
+            raise too_long(f"{name}, line {number}")
+    yield number, [rest if rest.endswith((b"\r", b"\n")) else rest + b"\n"]
+
+
+def _line_blocks(file: IO[bytes], name: str) -> Iterator[Block]:
+    for first, lines in _whole_lines(file, name):
+        places = [place for place, line in enumerate(lines, first) if line[0] == _OPENING or _text(line).strip()]
+        if filled := [lines[place - first] for place in places]:
+            yield Block(filled, partial(_parse, filled), places, render=lambda record: json.dumps(record) + "\n")
+
+
+def _array_entries(file: IO[str], name: str) -> Iterator[Entry]:
+    buffer = file.read(1 << 16)
+    decode, at, number = json.JSONDecoder().raw_decode, buffer.index("[") + 1, 1
     while True:
         at = _GAP.match(buffer, at).end()  # type: ignore[union-attr]
         if buffer[at : at + 1] == "]":
@@ -69,8 +105,9 @@ def _array_entries(buffer: str, file: IO[str], name: str) -> Iterator[Entry]:
             raise InputError(f"{name}, record {number}: {_TOO_DEEP}") from None
         except ValueError as error:
             pending = len(buffer) - at
-            more = file.read(max(BLOCK_CHARS, pending)) if pending <= MAX_RECORD_CHARS else ""
-            if not more:
+            if pending > MAX_RECORD_CHARS:
+                raise too_long(f"{name}, record {number}") from None
+            if not (more := file.read(_next_chunk(pending))):
                 reason = getattr(error, "msg", error)
                 raise InputError(f"{name}, record {number}: the JSON array is broken or cut short ({reason})") from None
             buffer, at = buffer[at:] + more, 0
@@ -80,12 +117,10 @@ def _array_entries(buffer: str, file: IO[str], name: str) -> Iterator[Entry]:
 
 
 def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
-    with open_text(shard.urls[0]) as file:
-        start = file.read(256)
-        if re.match(r"\s*\[\s*[{\]]", start):
-            entries = _array_entries(start.lstrip()[1:], file, shard.name)
+    with open_bytes(shard.urls[0]) as opened:
+        file = io.BufferedReader(opened, 1 << 16)  # type: ignore[type-var]
+        if re.match(rb"\s*\[\s*[{\]]", file.peek().removeprefix(BOM_UTF8)):
+            entries = _array_entries(decoded(file), shard.name)
             yield from in_blocks(entries, unit="record", frame=Frame("[\n", ",\n", "\n]\n"), render=json.dumps)
         else:
-            source = lines(file, shard.name)
-            opening = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", start + next(source, ""))
-            yield from in_blocks(_line_entries(chain(opening, source)), render=lambda record: json.dumps(record) + "\n")
+            yield from _line_blocks(file, shard.name)

@@ -1,6 +1,6 @@
 """The interface of a scorer."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,20 @@ class Scorer(Settings):
     keep: ClassVar[str | None] = None
     # The setting that a bare value stands for, as in `{column: score}`.
     main_setting: ClassVar[str] = ""
-    # A torch model takes the GPU or every core itself, so one machine runs one copy of it.
-    uses_every_core: ClassVar[bool] = False
+    # Whether it runs a torch model, which takes a GPU where there is one.
+    neural: ClassVar[bool] = False
+
+    _version: Any = None
+
+    def version(self, corpus: Corpus) -> Any:
+        """What tells one state of the files that it names from another."""
+        return None
 
     def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
         """A copy that is ready to score, with whatever had to be fitted or trained."""
-        return self
+        ready = self.model_copy()
+        ready._version = self.version(corpus)
+        return ready
 
     def identity(self, corpus: Corpus) -> object:
         """All that determines the scores of a prepared scorer, files by their content."""

@@ -11,7 +11,7 @@ from keepline.filtering.errors import InputError
 from keepline.filtering.ngrams import split_words
 from keepline.filtering.scorers.base import TextScorer
 from keepline.filtering.settings import Reading, shorthand
-from keepline.filtering.store import atomic_file, digest
+from keepline.filtering.store import digest, place, read_array, write_array
 
 FEATURE_BITS = 20
 TRAINING_CHARS = 8_000_000
@@ -46,7 +46,7 @@ def fit(reference: list[str], pool: list[str]) -> Any:
 
 @lru_cache(2)
 def _weights(path: str) -> np.ndarray:
-    return np.asarray(np.load(path))
+    return read_array(place(path))
 
 
 class Classifier(TextScorer):
@@ -60,8 +60,8 @@ class Classifier(TextScorer):
     _file: str = ""
 
     def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
-        reference = Corpus.open(self.reference, corpus.out, corpus.workers)
-        file = corpus.out / "classifiers" / f"{digest(reference.key, corpus.key)}.npy"
+        reference = Corpus.open(self.reference, corpus.storage, corpus.workers)
+        file = corpus.storage / "classifiers" / f"{digest(reference.key, corpus.key)}.npy"
         if not file.exists():
             good, pool = passages(reference.sample(TRAINING_CHARS)), passages(corpus.sample(TRAINING_CHARS, seed=1))
             if len(good) < 10:
@@ -69,8 +69,7 @@ class Classifier(TextScorer):
                     f"{', '.join(self.reference.path)} is too little to train on; give 20 kB of text or more"
                 )
             model = fit(good, pool)
-            with atomic_file(file) as stream:
-                np.save(stream, np.append(model.coef_[0], model.intercept_))
+            write_array(file, np.append(model.coef_[0], model.intercept_))
         ready = self.model_copy()
         ready._file = str(file)
         return ready

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from keepline.filtering.documents import Batch
-from keepline.filtering.fields import lookup, number
+from keepline.filtering.fields import column, number
 from keepline.filtering.scorers.base import Scorer, Scores
 
 
@@ -18,6 +18,8 @@ def _mean_of_spans(spans: list[Any]) -> float:
 
 
 def read_scores(batch: Batch, values: list[Any], name: str) -> Scores:
+    if set(map(type, values)) <= {float}:
+        return np.array(values)
     scores = np.full(len(batch), np.nan)
     for index in np.flatnonzero(batch.status == 0).tolist():
         value = values[index]
@@ -37,4 +39,4 @@ class Column(Scorer):
         return (self.field,)
 
     def score(self, batch: Batch) -> Scores:
-        return read_scores(batch, [lookup(record, self.field) for record in batch.records], self.field)
+        return read_scores(batch, column(batch.records, self.field), self.field)

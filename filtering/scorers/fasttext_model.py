@@ -1,7 +1,7 @@
 """The probability of one label under a fastText model, as in DCLM."""
 
 from functools import lru_cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.errors import InputError
@@ -41,15 +41,11 @@ class FastText(TextScorer):
     model: LocalFile
     label: str = "hq"
 
-    _fingerprint: str = ""
-
-    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
-        ready = self.model_copy()
-        ready._fingerprint = corpus.fingerprint(self.model)
-        return ready
+    def version(self, corpus: Corpus) -> str:
+        return corpus.fingerprint(self.model)
 
     def identity(self, corpus: Corpus) -> object:
-        return self._fingerprint, self.label
+        return self._version, self.label
 
     def score_texts(self, texts: list[str]) -> list[float]:
-        return probabilities(self.model, self._fingerprint, self.label, list(map(one_line, texts)))
+        return probabilities(self.model, self._version, self.label, list(map(one_line, texts)))

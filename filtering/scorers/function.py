@@ -1,6 +1,6 @@
 """The user's own Python function."""
 
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -19,12 +19,8 @@ class Function(Scorer):
     function: user_code.FunctionName
     takes: Literal["text", "record"] = "text"
 
-    _version: str = ""
-
-    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
-        ready = self.model_copy()
-        ready._version = user_code.version(self.function)
-        return ready
+    def version(self, corpus: Corpus) -> str:
+        return user_code.version(self.function)
 
     def identity(self, corpus: Corpus) -> object:
         return self._version, self.takes

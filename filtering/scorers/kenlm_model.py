@@ -1,7 +1,7 @@
 """Perplexity under a KenLM n-gram model, a line at a time, as in CCNet."""
 
 from functools import lru_cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.errors import InputError
@@ -32,18 +32,14 @@ class KenLM(TextScorer):
     sentencepiece: LocalFile | None = None
     lowercase: bool = False
 
-    _fingerprints: tuple[str, ...] = ()
-
-    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
-        ready = self.model_copy()
-        ready._fingerprints = tuple(corpus.fingerprint(file) for file in (self.model, self.sentencepiece) if file)
-        return ready
+    def version(self, corpus: Corpus) -> tuple[str, ...]:
+        return tuple(corpus.fingerprint(file) for file in (self.model, self.sentencepiece) if file)
 
     def identity(self, corpus: Corpus) -> object:
-        return self._fingerprints, self.lowercase
+        return self._version, self.lowercase
 
     def score_texts(self, texts: list[str]) -> list[float]:
-        model, splitter = _load(self.model, self.sentencepiece, self._fingerprints)
+        model, splitter = _load(self.model, self.sentencepiece, self._version)
         scores = []
         for text in texts:
             # KenLM would stop reading at a NUL.

@@ -15,6 +15,17 @@ from keepline.filtering.scorers.base import Scorer, Scores
 from keepline.filtering.tokenizer_files import TokenizerChoice, TokenizerSettings
 
 LONG_WORD = 30
+_IS_WORD = bytes(byte not in b" \t\n\r" for byte in range(256))
+_IS_UNUSUAL = bytes(byte not in PLAIN for byte in range(256))
+
+
+def _words(text: str, encoded: bytes, unusual: set[str]) -> tuple[bytes, np.ndarray, np.ndarray]:
+    """What `text.split()` finds, far sooner: the text with one byte for each space, and its words' byte ranges."""
+    for space in (spaces := [char for char in unusual if char.isspace()]):
+        text = text.replace(space, " ")
+    spaced = text.encode() if spaces else encoded
+    edges = np.flatnonzero(np.diff(np.frombuffer(b"\0" + spaced.translate(_IS_WORD) + b"\0", bool)))
+    return spaced, edges[::2], edges[1::2]
 
 
 class Losses:
@@ -52,22 +63,28 @@ class Losses:
     def deleted(self, text: str, encoded: bytes) -> int:
         present = set(unusual_characters(encoded))
         self._try(present)
-        spaces = len(text) - len(" ".join(text.split())) if self._folds_space else 0
+        spaces = 0
+        if self._folds_space:
+            spaced, starts, ends = _words(text, encoded, present)
+            spaces = len(spaced) - int((ends - starts).sum()) - max(0, len(starts) - 1)
         return spaces + sum(map(text.count, present & self._deleted | self._always_checked))
 
     def holding_unknowns(self, ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Which of the encoded texts have an unknown token."""
         return np.unique(np.searchsorted(np.cumsum(counts), np.flatnonzero(ids == self.unknown), side="right"))
 
-    def hidden(self, text: str) -> int:
+    def hidden(self, text: str, encoded: bytes) -> int:
         """The characters under unknown tokens, less the one that each such token already counts for.
 
         Only `tokenizers` tells what a token covers, and it is slow, so it sees just the words that could hold one.
         """
-        words = text.split()
-        if self._spells_ascii:
-            words = [word for word in words if len(word) > LONG_WORD or not (word.isascii() and word.isprintable())]
-        found = self._encoder.reference.encode(" ".join(words), add_special_tokens=False)
+        spaced, starts, ends = _words(text, encoded, set(unusual_characters(encoded)))
+        if self._spells_ascii and len(starts):
+            unusual = np.logical_or.reduceat(np.frombuffer(spaced.translate(_IS_UNUSUAL), bool), starts)
+            suspect = unusual | (ends - starts > LONG_WORD)
+            starts, ends = starts[suspect], ends[suspect]
+        words = b" ".join(spaced[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True))
+        found = self._encoder.reference.encode(words.decode(), add_special_tokens=False)
         spans = (span for token, span in zip(found.ids, found.offsets, strict=True) if token == self.unknown)
         return sum(max(0, end - start - 1) for start, end in spans)
 
@@ -83,7 +100,7 @@ def _ratios(path: str, texts: list[str], encoded: list[bytes], known: Encoded | 
         return tokens / np.maximum(chars, 1)
     counted = tokens.copy()
     for index in losses.holding_unknowns(ids, tokens):
-        counted[index] += losses.hidden(texts[index])
+        counted[index] += losses.hidden(texts[index], encoded[index])
     chars -= np.fromiter(map(losses.deleted, texts, encoded), np.int64, len(texts))
     return np.where((chars > 0) & (counted > 0), counted / np.maximum(chars, 1), 1.0)
 

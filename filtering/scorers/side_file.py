@@ -5,10 +5,9 @@ from functools import lru_cache
 from typing import Any, Self
 
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.documents import Batch
+from keepline.filtering.documents import Batch, read_blocks
 from keepline.filtering.errors import InputError
 from keepline.filtering.fields import ABSENT, label, lookup
-from keepline.filtering.formats import FORMATS
 from keepline.filtering.formats.base import Broken, Shard, Wanted
 from keepline.filtering.scorers.base import Scorer, Scores
 from keepline.filtering.scorers.column import read_scores
@@ -26,7 +25,7 @@ def _path_parts(shard: Shard) -> list[str]:
 @lru_cache(1)
 def _entries(side: Shard, name: str) -> list[tuple[str | None, Any]]:
     entries = []
-    for block in FORMATS[side.kind](side, Wanted("id")):
+    for _, block in read_blocks(side, Wanted("id")):
         for record, place in zip(block.records, block.places, strict=True):
             if isinstance(record, Broken):
                 raise InputError(f"side file {side.name}, {block.unit} {place}: {record.reason}")
@@ -44,7 +43,9 @@ class SideFile(Scorer):
 
     def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
         ready = self.model_copy()
-        sides = fingerprinted(list_shards(Reading(path=self.path, text_field="id")), corpus.cache).shards
+        sides = fingerprinted(
+            list_shards(Reading(path=self.path, text_field="id")), corpus.cache, corpus.workers
+        ).shards
         # Each side file under every tail of its path that no other one shares.
         tails: dict[tuple[str, ...], list[Shard]] = {}
         for side in sides:

@@ -2,7 +2,7 @@
 
 import os
 from functools import lru_cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -40,18 +40,14 @@ class TransformerScorer(TextScorer):
     """Scores the first `max_tokens` of each document."""
 
     main_setting: ClassVar[str] = "model"
-    uses_every_core: ClassVar[bool] = True
+    neural: ClassVar[bool] = True
     auto_class: ClassVar[str]
 
     model: PathOrHubName
     max_tokens: int = Field(512, ge=2)
 
-    _version: str = ""
-
-    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
-        ready = self.model_copy()
-        ready._version = corpus.fingerprint(self.model) if os.path.isabs(self.model) else self.model
-        return ready
+    def version(self, corpus: Corpus) -> str:
+        return corpus.fingerprint(self.model) if os.path.isabs(self.model) else self.model
 
     def identity(self, corpus: Corpus) -> object:
         return self.model_dump() | {"model": self._version}

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from keepline import api
+from keepline.filtering.errors import redact
 from keepline.sweep import findings
 from keepline.sweep.config_file import load_config
 from keepline.sweep.progress import log
@@ -94,7 +95,7 @@ def export(arguments: Namespace) -> None:
         ["tier", "records", "tokens"],
         [[name, f"{counts['records']:,}", short(counts["tokens"])] for name, counts in tiers],
     )
-    say([f"Exported at {result.manifest['arm']} to {result.folder}", *result.notes])
+    say([f"Exported at {result.manifest['arm']} to {redact(str(result.folder))}", *result.notes])
 
 
 def fit(arguments: Namespace) -> None:

@@ -16,7 +16,7 @@ from keepline.filtering.store import place, read_json
 Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
 Encode = Callable[[Sequence[str], Sequence[bytes]], Encoded]
 
-CHECKED_CHARS = 2000  # of every call
+CHECKED_CHARS, CHECKED_EVERY_BYTES = 2000, 500_000
 # `tokenizers` needs over 100 bytes of memory a token, so longer documents go to it in parts.
 PART_CHARS = 1_000_000
 # A fast encoder remembers every word that it meets, so it is replaced before that grows large.
@@ -100,7 +100,7 @@ class Encoder:
         self.reference = Tokenizer.from_buffer(orjson.dumps(self.spec))
         self._tried: set[str] = set()
         self._disputed: set[str] = set()
-        self._fed = 0
+        self._fed = self._next_check = 0
 
     def _build(self) -> Encode:
         return FAST[type(self.reference.model).__name__](self.spec, self.reference)
@@ -141,27 +141,29 @@ class Encoder:
 
     def _doubtful(self, fast: Encode, encoded: Sequence[bytes]) -> list[int]:
         """The texts with a character on which the encoders differ: libraries follow different Unicode versions."""
-        unusual = list(map(unusual_characters, encoded))
-        present = set().union(*unusual)
+        present = set(unusual_characters(b"".join(encoded)))
         if new := sorted(present - self._tried):
             self._tried.update(new)
             self._try_characters(fast, new)
-        disputed = present & self._disputed
-        return [index for index, text in enumerate(unusual) if not disputed.isdisjoint(text)] if disputed else []
+        if not (disputed := present & self._disputed):
+            return []
+        return [index for index, text in enumerate(encoded) if not disputed.isdisjoint(unusual_characters(text))]
 
     def encode(self, texts: Sequence[str], encoded: Sequence[bytes] | None = None) -> Encoded:
         """All ids end to end, and each text's count. `encoded` saves encoding the texts as UTF-8 again."""
         if self._fed > RENEWED_AFTER_BYTES and self.fast:
-            self._fed, self.fast = 0, self._build()
+            self._fed, self._next_check, self.fast = 0, 0, self._build()
         if not (fast := self.fast) or not any(texts):
             return self.encode_slowly(texts)
         encoded = encoded or [text.encode() for text in texts]
-        self._fed += sum(map(len, encoded))
         doubtful = self._doubtful(fast, encoded)
         sample = max((text for at, text in enumerate(texts[:64]) if at not in doubtful), key=len, default="")
-        if sample and not self._agrees(fast, [sample[:CHECKED_CHARS]]):
-            self.fast = None
-            return self.encode_slowly(texts)
+        if sample and self._fed >= self._next_check:
+            self._next_check = self._fed + CHECKED_EVERY_BYTES
+            if not self._agrees(fast, [sample[:CHECKED_CHARS]]):
+                self.fast = None
+                return self.encode_slowly(texts)
+        self._fed += sum(map(len, encoded))
         ids, lengths = fast(texts, encoded)
         if not doubtful:
             return ids, lengths

@@ -15,6 +15,7 @@ from keepline.filtering.rules import Cut, Rule, Tier
 from keepline.filtering.settings import Reading
 from keepline.filtering.store import read_array, read_arrays, readable
 
+READ_WHOLE_ROWS = 2000  # below this, one read of every column is quicker than a few of one
 # A substring table has a row for each cut: the record, the cut's byte range, and the tokens left in the record.
 CUT_FIELDS = np.dtype([("row", "i8"), ("start", "i8"), ("end", "i8"), ("tokens", "i8")])
 
@@ -39,13 +40,19 @@ class Columns:
             name: pq.ParquetFile(readable(path), read_dictionary=["source"]) for name, path in view.scores.items()
         }
         self._read: dict[tuple[str, str], np.ndarray] = {}
+        self._whole: dict[str, pa.Table] = {}
         self._first = next(iter(view.scores))
+        self._rows = int(self._files[self._first].metadata.num_rows)
 
     def __len__(self) -> int:
-        return int(self._files[self._first].metadata.num_rows)
+        return self._rows
 
     def _column(self, name: str, scorer: str) -> pa.ChunkedArray:
-        return self._files[scorer].read([name], use_threads=False)[name]
+        if len(self) > READ_WHOLE_ROWS:
+            return self._files[scorer].read([name], use_threads=False)[name]
+        if scorer not in self._whole:
+            self._whole[scorer] = self._files[scorer].read(use_threads=False)
+        return self._whole[scorer][name]
 
     def get(self, name: str, scorer: str | None = None) -> np.ndarray:
         key = (name, scorer or self._first)

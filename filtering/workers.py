@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 Item = TypeVar("Item")
@@ -15,6 +16,8 @@ Result = TypeVar("Result")
 
 # Measured: a process takes about a second to start, and the slower passes read this many bytes of gzip in that time.
 PROCESSES_FROM_BYTES = 2_000_000
+# So many tables are likely to be small, and then the time goes to Python, which threads cannot share.
+PROCESSES_FROM_ITEMS, GROUP_ITEMS = 500, 25
 THREADS = 8
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
 KILLED = "a worker process was killed, most likely for want of memory"
@@ -43,6 +46,10 @@ def cores() -> int:
 
 def _load(task: object) -> None:
     """Receiving a task imports all that it needs."""
+
+
+def _each(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    return list(map(task, items))
 
 
 def _ignore_interrupts() -> None:
@@ -88,18 +95,21 @@ def _shared(task: Callable[[Item], Result], items: Sequence[Item], helpers: int)
 
 
 class LocalWorkers:
-    """Processes for passes over text; threads for tables, whose libraries release the interpreter lock."""
+    """Processes for passes over text; threads for a few large tables, whose libraries release the interpreter lock."""
 
     @property
     def slots(self) -> int:
         return cores()
 
     def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-        if len(items) < 2:
+        if len(items) < 2 or self.slots < 2:
             yield from map(task, items)
-            return
-        with ThreadPoolExecutor(min(THREADS, self.slots)) as pool:
-            yield from pool.map(task, items)
+        elif len(items) < PROCESSES_FROM_ITEMS:
+            with ThreadPoolExecutor(min(THREADS, self.slots)) as pool:
+                yield from pool.map(task, items)
+        else:
+            groups = [items[start : start + GROUP_ITEMS] for start in range(0, len(items), GROUP_ITEMS)]
+            yield from chain.from_iterable(_shared(partial(_each, task), groups, self.slots - 1))
 
     def scan(
         self, task: Callable[[Item], Result], items: Sequence[Item], size: int, neural: bool = False

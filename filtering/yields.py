@@ -1,8 +1,9 @@
 """Aggregates over the score tables: what each rule keeps, and how the scores are distributed."""
 
 import math
+import operator
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +34,7 @@ class Yield:
     signature: int = 0
 
     def __add__(self, other: "Yield") -> "Yield":
-        return Yield(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Yield(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def identity(self) -> str:

@@ -11,7 +11,7 @@ from keepline.filtering.rules import Rule, Tier
 from keepline.filtering.staging import PoolOrder, stage
 from keepline.filtering.store import digest, remove, write_json
 from keepline.filtering.tokenizer_files import TokenizerSettings, shrink
-from keepline.filtering.yields import Yield, yields_by_shard
+from keepline.filtering.yields import Yield
 from keepline.sweep import custom_trainer
 from keepline.sweep.arms import Arm
 from keepline.sweep.errors import TrialsFailed
@@ -66,7 +66,7 @@ class StudyLab:
 
     def _order(self, rule: Rule, tier: Tier, rung: Rung) -> PoolOrder:
         if (asked := repr((rule, tier))) not in self._yields:
-            (parts,) = yields_by_shard(self._scored.views, [rule], self._scored.corpus.workers, tier)
+            (parts,) = self._scored.yields([rule], tier)
             self._yields[asked] = sum(parts, Yield())
         kept, tokenizer = self._yields[asked], self._tokenizer(rung.shape.vocab)
         wanted = max(POOL_TOKENS, POOL_PER_TRIAL * rung.tokens)

@@ -77,7 +77,7 @@ def _hash_pool(scored: Scored) -> tuple[int, int]:
 
 def measure_scale(scored: Scored) -> Scale:
     settings, corpus = scored.config.corpus, scored.corpus
-    raw, unique = scored.yields([Rule(dedup="none"), Rule(dedup="exact")])
+    raw, unique, _ = scored.yields([Rule(dedup="none"), Rule(dedup="exact"), scored.base])
     if not settings.is_sample:
         return Scale(raw, unique)
     tokens = sum(part.tokens for part in raw)

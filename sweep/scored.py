@@ -9,9 +9,9 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup import deduplicate
 from keepline.filtering.errors import InputError
 from keepline.filtering.overlap import find_overlap
-from keepline.filtering.rules import Bounds, Cut, Rule
+from keepline.filtering.rules import Bounds, Cut, Rule, Tier
 from keepline.filtering.scorers import Scorer
-from keepline.filtering.store import digest
+from keepline.filtering.store import digest, read_json, write_text
 from keepline.filtering.tables import score_shards
 from keepline.filtering.views import View
 from keepline.filtering.workers import Workers
@@ -86,12 +86,21 @@ class Scored:
         own = {source: _bounds(one, threshold) for source, one in sources.items() if len(one.scores)}
         return replace(cut, low=low, high=high, by_source=own)
 
-    def yields(self, rules: Sequence[Rule]) -> list[list[Yield]]:
-        return yields_by_shard(self.views, rules, self.corpus.workers)
+    def _key_of(self, question: str, rule: Rule) -> str:
+        return digest(question, self.key, repr(rule), [path.parent.name for path in self.views[0].overlap])
+
+    def yields(self, rules: Sequence[Rule], tier: Tier = Tier.KEPT) -> list[list[Yield]]:
+        """For each rule, its yield in each shard. Those that this study has not asked for before take one pass."""
+        files = [self.corpus.cache / "yields" / self._key_of(tier.name, rule) for rule in rules]
+        if new := {file: rule for file, rule in zip(files, rules, strict=True) if not file.exists()}:
+            found = yields_by_shard(self.views, list(new.values()), self.corpus.workers, tier)
+            for file, parts in zip(new, found, strict=True):
+                write_text(file, json.dumps([list(vars(part).values()) for part in parts]))
+        return [[Yield(*part) for part in read_json(file)] for file in files]
 
     def counts_under(self, rule: Rule) -> dict[str, int]:
         """Records by why they were set aside."""
-        key = digest("counts", self.key, repr(rule), [path.parent.name for path in self.views[0].overlap])
+        key = self._key_of("counts", rule)
         counted = self.corpus.remembered(key, lambda: json.dumps(count_records(self.views, rule, self.corpus.workers)))
         return dict(json.loads(counted))
 

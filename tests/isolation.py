@@ -2,7 +2,8 @@
 
 import shutil
 import subprocess
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -42,9 +43,16 @@ def s3_server(set_variable):
         server.stop()
 
 
+def _running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
 def survivors(children, seconds):
     """Those of a stopped command's processes that are still there after a wait. They are ended."""
-    alive = [one for one in psutil.wait_procs(children, timeout=seconds)[1] if one.status() != psutil.STATUS_ZOMBIE]
+    deadline = time.monotonic() + seconds
+    while (alive := list(filter(_running, children))) and time.monotonic() < deadline:
+        time.sleep(0.1)
     for process in alive:
         process.kill()
     return alive

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,9 @@ def bigram_trainer(trial):
     if log := os.environ.get("TRAINER_LOG"):
         time.sleep(float(os.environ.get("TRAINER_SECONDS", 0)))
         with open(log, "a") as file:
-            file.write(f"{Path(trial['folder']).parent.name} {os.environ.get('NODE_NAME', '')}\n")
+            file.write(
+                f"{trial['seed']}-{zlib.crc32(Path(trial['token_file']).read_bytes())} {os.environ.get('NODE_NAME', '')}\n"
+            )
     tokens, size = np.fromfile(trial["token_file"], "<u2"), trial["vocab_size"]
     counts = np.full((size, size), 0.02)
     np.add.at(counts, (tokens[:-1], tokens[1:]), 1)

@@ -1,0 +1,92 @@
+"""The model scorers, against the best batched use of their libraries. keepline also counts tokens and plans."""
+
+import runpy
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from against_datatrove import compare
+from timing import CORES, Bench, command, on_every_core, records_in, timed
+
+
+def _scores(bench: Bench, name: str) -> np.ndarray:
+    import pyarrow.parquet as pq
+
+    tables = [pq.read_table(file) for file in (bench.work / f"{name}-study").glob("scores/*/*.parquet")]
+    return np.sort(np.concatenate([table["score"].drop_null().to_numpy() for table in tables]))
+
+
+def _predict(model_file: Path, corpus: Path, rank: int) -> list[float]:
+    import fasttext
+
+    model, scores = fasttext.load_model(str(model_file)), []
+    for file in sorted(corpus.iterdir())[rank::CORES]:
+        lines = [" ".join(one["text"].strip().splitlines()) for one in records_in(file)]
+        scores += [
+            values[labels.index("__label__hq")] for labels, values in zip(*model.predict(lines, k=-1), strict=True)
+        ]
+    return scores
+
+
+def fasttext(bench: Bench) -> None:
+    web, wikipedia = (records_in(*sorted((bench.data / folder).iterdir())) for folder in ("web", "curated"))
+    runpy.run_path(str(Path(__file__).parents[1] / "scorers.py"))["write_models"](web, wikipedia, bench.work)
+    model, times = bench.work / "ft.bin", []
+    for name, corpus in (("fasttext", bench.corpus()), ("fasttext-tiny", bench.tiny)):
+        ours = command("plan", bench.config(name, corpus, filter={"score": {"fasttext": str(model)}}))
+        theirs, scores = timed(on_every_core, partial(_predict, model, corpus))
+        assert np.allclose(_scores(bench, name), np.sort(np.concatenate(scores)))
+        times.append((ours, theirs))
+    compare("fastText", times[0][0], times[1][0], times[0][1], times[1][1])
+
+
+def _direct(kind: str, tokenizer: object, model: object, texts: list[str], batch: int) -> np.ndarray:
+    """Sorted by length, so that little is padding."""
+    import torch
+
+    texts, scores = sorted(texts, key=len), []
+    for start in range(0, len(texts), batch):
+        inputs = tokenizer(
+            texts[start : start + batch], truncation=True, max_length=256, padding=True, return_tensors="pt"
+        )
+        with torch.inference_mode():
+            logits = model(**inputs).logits
+            if kind == "perplexity":
+                wanted = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)[:, 1:]
+                losses = torch.nn.functional.cross_entropy(
+                    logits[:, :-1].flatten(0, 1), wanted.flatten(), reduction="none"
+                )
+                logits = (losses.view(wanted.shape).sum(1, keepdim=True) / (wanted >= 0).sum(1, keepdim=True)).exp()
+        scores += logits[:, 0].tolist()
+    return np.sort(scores)
+
+
+MODELS = {
+    "huggingface": ("AutoModelForSequenceClassification", "cross-encoder/ms-marco-MiniLM-L6-v2", 192),
+    "perplexity": ("AutoModelForCausalLM", "distilbert/distilgpt2", 32),
+}
+
+
+def transformers(bench: Bench) -> None:
+    """Through the Python API, with both models loaded beforehand."""
+    import transformers as library
+
+    import keepline
+
+    for kind, (auto_class, name, documents) in MODELS.items():
+        records = bench.records[:documents]
+        score = {"score": {kind: {"model": name, "max_tokens": 256}}}
+        keepline.plan(bench.config(f"{kind}-warm", bench.tiny, filter=score))
+        ours, _ = timed(keepline.plan, bench.config(kind, bench.corpus(kind, records, 1), filter=score))
+        tokenizer, model = (
+            library.AutoTokenizer.from_pretrained(name),
+            getattr(library, auto_class).from_pretrained(name),
+        )
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        direct = partial(_direct, kind, tokenizer, model.eval())
+        direct(["warm up"], 1)
+        tried = {batch: timed(direct, [one["text"] for one in records], batch) for batch in (1, 4, 16)}
+        best = min(tried, key=lambda batch: tried[batch][0])
+        theirs, scores = tried[best]
+        assert np.allclose(_scores(bench, kind), scores, rtol=1e-3, atol=1e-3)
+        print(f"{kind}: {theirs / ours:.2f}x ({ours:.1f} s against {theirs:.1f} s in batches of {best})")

@@ -1,0 +1,67 @@
+"""What a sweep spends on anything but training."""
+
+import logging
+from dataclasses import replace
+
+from timing import CORES, Bench, command, timed
+
+
+def sweep(bench: Bench) -> None:
+    """Five arms of a score that is pure noise, by four seeds at most, with text to spare."""
+    import pandas as pd
+
+    config = bench.config(
+        "sweep",
+        bench.data / "web",
+        filter={"score": "random", "thresholds": ["85%", "70%", "50%", "30%"]},
+        budget={"params": 114_688, "tokens": 2_500_000},
+        eval={"news": str(bench.data / "eval" / "bbc_news.jsonl.gz")},
+        sweep={"seeds": 2, "confirm": 2, "map": False},
+    )
+    command("plan", config)
+    wall = command("run", config)
+    trials, decision = pd.read_csv(bench.work / "sweep-study" / "trials.csv"), bench.read("sweep", "decision.json")
+    training = trials.seconds.sum() / CORES
+    print(
+        f"sweep: {wall / training:.2f} ({wall:.0f} s for {len(trials)} trials of {trials.seconds.median():.0f} s on "
+        f"{CORES} workers); verdict {decision['verdict']}, pick {decision['id']}"
+    )
+
+
+def _evaluation(bench: Bench, items: int) -> float:
+    import numpy as np
+
+    from keepline.filtering.encoders import load_encoder
+    from keepline.filtering.tokenizer_files import shrink
+    from keepline.trainers import evaluate, hardware, loop, recipe, shapes, tasks
+
+    shape, texts = shapes.nearest_shape(115_000), [one["text"][:1000] for one in bench.records[:items]]
+    model, encoder = (
+        loop.build_model(shape, recipe.Recipe(), 0),
+        load_encoder(shrink(bench.tokenizer(), shape.vocab - 2)),
+    )
+    task = tasks.TextTask(encoder.encode_ended(texts, shape.end_token, np.uint16)[0], len("".join(texts).encode()))
+    return timed(evaluate.evaluate, model, task, 0, hardware.detect())[0]
+
+
+def bookkeeping(bench: Bench) -> None:
+    """Evaluation, the report and MLflow, each at its usual size and at ten times that."""
+    from keepline.sweep import plan, report, run, tracking, trials
+
+    logging.getLogger("keepline").setLevel(logging.WARNING)
+    for scale in (1, 10):
+        shares = [f"{share * 90 / (4 * scale):g}%" for share in range(1, 4 * scale + 1)]
+        config = bench.config(f"books-{scale}", bench.corpus(), filter={"thresholds": shares}, audit={})
+        command("plan", config)
+        with run.open_session(config) as session:
+            made = plan.make_plan(session.config, session.study, session.workers)
+            page, _ = timed(report.publish, session.study, made)
+            curve = [(step, 3.0) for step in range(40)]
+            result = trials.Result(trials.Trial(made.all_arms[0], made.ladder.top, 0, "race", 1), {}, 1, 1, curve=curve)
+            tracker = tracking.Tracker(session.study, made, [])
+            opening, _ = timed(tracker.log_trials, [])
+            logged, _ = timed(tracker.log_trials, [replace(result, key=str(key)) for key in range(20 * scale)])
+        print(
+            f"evaluating {300 * scale} passages {_evaluation(bench, 300 * scale):.1f} s; the report of {4 * scale} "
+            f"thresholds {page:.1f} s; a new MLflow store {opening:.1f} s, and {20 * scale} trials in it {logged:.1f} s"
+        )

@@ -16,7 +16,7 @@ from keepline.filtering.lanes import WHOLE, Lane, call, fill
 from keepline.filtering.store import atomic, atomic_file, readable, remove, write_array
 from keepline.filtering.workers import Workers
 
-PARTITION_ROWS = 4_000_000
+PARTITION_ROWS = 2_000_000  # measured: about 250 MB to resolve
 
 
 class Keyed(NamedTuple):
@@ -111,7 +111,8 @@ def find_repeats(
         else:
             tasks = [(item, WHOLE, one) for item, one in zip(items, keys, strict=True) if not one["keys"].exists()]
             list(workers.map(partial(call, scatter), tasks))
-        list(workers.map(partial(_resolve, scratch, len(items), partitions), range(partitions)))
+        # As a scan, so that a process holds one partition at a time.
+        list(workers.scan(partial(_resolve, scratch, len(items), partitions), range(partitions), entries))
         list(workers.map(partial(_gather, scratch, len(items), partitions), list(enumerate(targets))))
         remove(scratch)
     return targets

@@ -47,9 +47,8 @@ def bigram_trainer(trial):
     if log := os.environ.get("TRAINER_LOG"):
         time.sleep(float(os.environ.get("TRAINER_SECONDS", 0)))
         with open(log, "a") as file:
-            file.write(
-                f"{trial['seed']}-{zlib.crc32(Path(trial['token_file']).read_bytes())} {os.environ.get('NODE_NAME', '')}\n"
-            )
+            text = zlib.crc32(Path(trial["token_file"]).read_bytes())
+            file.write(f"{trial['seed']}-{text} {os.environ.get('NODE_NAME', '')}\n")
     tokens, size = np.fromfile(trial["token_file"], "<u2"), trial["vocab_size"]
     counts = np.full((size, size), 0.02)
     np.add.at(counts, (tokens[:-1], tokens[1:]), 1)

@@ -16,28 +16,39 @@ def _scores(bench: Bench, name: str) -> np.ndarray:
     return np.sort(np.concatenate([table["score"].drop_null().to_numpy() for table in tables]))
 
 
-def _predict(model_file: Path, corpus: Path, rank: int) -> list[float]:
-    import fasttext
+def _predict(model: object, texts: list[str]) -> list[float]:
+    found = model.predict([" ".join(text.strip().splitlines()) for text in texts], k=-1)
+    return [values[labels.index("__label__hq")] for labels, values in zip(*found, strict=True)]
 
-    model, scores = fasttext.load_model(str(model_file)), []
-    for file in sorted(corpus.iterdir())[rank::CORES]:
-        lines = [" ".join(one["text"].strip().splitlines()) for one in records_in(file)]
-        scores += [
-            values[labels.index("__label__hq")] for labels, values in zip(*model.predict(lines, k=-1), strict=True)
-        ]
-    return scores
+
+def _predict_files(model_file: Path, corpus: Path, rank: int) -> list[float]:
+    from fasttext import load_model
+
+    model, files = load_model(str(model_file)), sorted(corpus.iterdir())[rank::CORES]
+    return [score for file in files for score in _predict(model, [one["text"] for one in records_in(file)])]
 
 
 def fasttext(bench: Bench) -> None:
+    from fasttext import load_model
+
+    from keepline.filtering.scorers import FastText
+
     web, wikipedia = (records_in(*sorted((bench.data / folder).iterdir())) for folder in ("web", "curated"))
     runpy.run_path(str(Path(__file__).parents[1] / "scorers.py"))["write_models"](web, wikipedia, bench.work)
     model, times = bench.work / "ft.bin", []
     for name, corpus in (("fasttext", bench.corpus()), ("fasttext-tiny", bench.tiny)):
         ours = command("plan", bench.config(name, corpus, filter={"score": {"fasttext": str(model)}}))
-        theirs, scores = timed(on_every_core, partial(_predict, model, corpus))
+        theirs, scores = timed(on_every_core, partial(_predict_files, model, corpus))
         assert np.allclose(_scores(bench, name), np.sort(np.concatenate(scores)))
         times.append((ours, theirs))
-    compare("fastText", times[0][0], times[1][0], times[0][1], times[1][1])
+    compare("fastText, the whole plan", times[0][0], times[1][0], times[0][1], times[1][1])
+
+    texts, scorer, loaded = [one["text"] for one in bench.records], FastText(model=model), load_model(str(model))
+    scorer.score_texts(texts[:1])
+    ours, theirs = (
+        min(timed(work, texts)[0] for _ in range(2)) for work in (scorer.score_texts, partial(_predict, loaded))
+    )
+    print(f"  the scorer alone, on text in memory: {theirs / ours:.2f}x ({ours:.1f} s against {theirs:.1f} s)")
 
 
 def _direct(kind: str, tokenizer: object, model: object, texts: list[str], batch: int) -> np.ndarray:

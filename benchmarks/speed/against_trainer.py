@@ -1,19 +1,22 @@
 """Wall time to one held-out loss: keepline's trainer against the transformers Trainer, each on one core.
 
-The Trainer gets TOKENS and the best of three learning rates. keepline trains whole schedules of a few lengths, and
-the time at which it matches that loss is interpolated. Both read one token stream, in this machine's fast precision.
+The Trainer gets a fixed number of tokens and the best of three learning rates. keepline trains whole schedules of a
+few lengths, and the time at which it matches that loss is interpolated. Both read one token stream.
 """
 
 import os
-import tempfile
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-from timing import CORES, Bench, on_every_core, timed
+from timing import CORES, Bench, timed
 
-TOKENS = 2_300_000
-RATES = {115_000: (0.005, 0.01, 0.02), 460_000: (0.002, 0.004, 0.008)}
+# By parameters: the Trainer's tokens, and its learning rates.
+SIZES = {115_000: (2_300_000, (0.005, 0.01, 0.02)), 460_000: (2_200_000, (0.002, 0.004, 0.008))}
+SHARES = (0.35, 0.55, 0.8, 1.0)
 EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers_trainer.py"
 
 
@@ -37,71 +40,68 @@ def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
     return order.folder, TextTask(tokens, len("".join(texts).encode()))
 
 
-def _compare(data: Path, work: Path, params: int) -> None:
-    import torch
+@dataclass
+class Contest:
+    shape: object
+    tokens: int
+    pool: Path
+    held_out: object
 
-    from keepline.filtering.user_code import load_function
-    from keepline.sweep.ladder import Rung
-    from keepline.trainers import hardware, loop
-    from keepline.trainers.likelihood import score_text
-    from keepline.trainers.recipe import Recipe
-    from keepline.trainers.shapes import nearest_shape
-    from keepline.trainers.stream import Feed, Pool, Stream
+    def feed(self, wanted: float) -> object:
+        from keepline.sweep.ladder import Rung
+        from keepline.trainers.recipe import Recipe
+        from keepline.trainers.stream import Feed, Pool, Stream
 
-    torch.set_num_threads(1)
-    shape, recipe, machine = nearest_shape(params), Recipe(), hardware.detect()
-    pool, held_out = _inputs(data, work, shape)
+        tokens = Rung.of(self.shape, wanted, Recipe()).tokens
+        return Feed([(Stream(Pool.open(self.pool), tokens, 256, seed=0), tokens)])
 
-    def feed(wanted: float) -> Feed:
-        tokens = Rung.of(shape, wanted, recipe).tokens
-        return Feed([(Stream(Pool.open(pool), tokens, 256, seed=0), tokens)])
+    def theirs(self, rate: float) -> tuple[float, float]:
+        from keepline.filtering.user_code import load_function
+        from keepline.trainers.recipe import Recipe
 
-    whole = feed(TOKENS)
-    whole.read(0, whole.tokens).tofile(work / "train.bin")
-    held_out.tokens.tofile(work / "news.bin")
-    trial = {"token_file": work / "train.bin", "seed": 0, "folder": str(work), "weight_decay": 0.0}
-    trial |= {"width": shape.width, "layers": shape.layers, "vocab_size": shape.vocab, "end_token": shape.end_token}
-    trial |= {"sequence_length": recipe.context(shape), "batch_tokens": recipe.batch(shape, whole.tokens)}
-    trial |= {"evaluations": {"news": {"token_file": work / "news.bin", "bytes": held_out.text_bytes}}}
-    peer = load_function(f"{EXAMPLE}:train", "benchmark")
-    tried = {rate: timed(peer, trial | {"learning_rate": rate}) for rate in RATES[params]}
-    rate = min(tried, key=lambda rate: tried[rate][1]["news"])
-    theirs, goal = tried[rate][0], tried[rate][1]["news"]
+        shape, whole, work = self.shape, self.feed(self.tokens), self.pool.with_name(f"rate-{rate}")
+        work.mkdir()
+        whole.read(0, whole.tokens).tofile(work / "train.bin")
+        self.held_out.tokens.tofile(work / "news.bin")
+        trial = {"token_file": work / "train.bin", "seed": 0, "folder": str(work), "weight_decay": 0.0}
+        trial |= {"width": shape.width, "layers": shape.layers, "vocab_size": shape.vocab, "end_token": shape.end_token}
+        trial |= {"sequence_length": Recipe().context(shape), "batch_tokens": Recipe().batch(shape, whole.tokens)}
+        trial |= {"evaluations": {"news": {"token_file": work / "news.bin", "bytes": self.held_out.text_bytes}}}
+        seconds, metrics = timed(load_function(f"{EXAMPLE}:train", "benchmark"), trial | {"learning_rate": rate})
+        return seconds, metrics["news"]
 
-    def ours(tokens: float) -> float:
-        return score_text(loop.train(feed(tokens), shape, recipe, 0, machine).model, held_out, machine)["bits_per_byte"]
+    def ours(self) -> list[tuple[float, float, float]]:
+        """For each share of the tokens: the seconds to train and evaluate, the loss, and the seconds to compile."""
+        from keepline.trainers import hardware, likelihood, loop, recipe
 
-    loop.COMPILE_FROM_TOKENS, runs, compiling = 0, {}, []
-    for tokens in (share * TOKENS for share in (0.35, 0.55, 0.8, 1.0)):
-        batch = recipe.batch(shape, tokens)
-        compiling.append(timed(loop.train, feed(batch), shape, Recipe(batch_tokens=batch), 0, machine)[0])
-        runs[tokens] = timed(ours, tokens)
-        if runs[tokens][1] <= goal:
-            break
-    seconds, losses = np.array(list(runs.values())).T
-    assert losses[-1] <= goal, (losses, goal)
-    needed, taken = (np.exp(np.interp(-goal, -losses, np.log(column))) for column in (list(runs), seconds))
-    print(
-        f"{shape.params:,} parameters, {machine.label}: {theirs / taken:.1f}x. The Trainer reached {goal:.3f} in "
-        f"{theirs:.0f} s at {whole.tokens / theirs:,.0f} tokens/s; keepline in {taken:.0f} s at {needed / taken:,.0f} "
-        f"tokens/s, on {needed / TOKENS:.0%} of the tokens. Compiling took {max(compiling):.0f} s more.\n"
-        f"  The Trainer by rate: { {rate: round(found['news'], 3) for rate, (_, found) in tried.items()} }; "
-        f"keepline by tokens: { {round(tokens): round(loss, 3) for tokens, (_, loss) in runs.items()} }",
-        flush=True,
-    )
+        shape, machine, runs = self.shape, hardware.detect(), []
+        loop.COMPILE_FROM_TOKENS = 0
+        for feed in (self.feed(share * self.tokens) for share in SHARES):
+            batch = recipe.Recipe().batch(shape, feed.tokens)
+            compiling, _ = timed(loop.train, self.feed(batch), shape, recipe.Recipe(batch_tokens=batch), 0, machine)
+            training, trained = timed(loop.train, feed, shape, recipe.Recipe(), 0, machine)
+            scoring, metrics = timed(likelihood.score_text, trained.model, self.held_out, machine)
+            runs.append((training + scoring, metrics["bits_per_byte"], compiling))
+        return runs
 
 
-def _rank(data: Path, rank: int) -> None:
-    for params in list(RATES)[rank::CORES]:
-        with tempfile.TemporaryDirectory() as scratch:
-            _compare(data, Path(scratch), params)
-
-
-def both_sizes(bench: Bench) -> None:
-    """A core for each size, and for both trainers the allocator settings that keepline's workers get."""
-    from unittest import mock
-
+def compare(params: int, bench: Bench) -> None:
+    """A run to each core, and for both trainers the allocator settings that keepline's workers get."""
     from keepline.sweep.ray_backend import LOCAL_ENVIRONMENT
+    from keepline.trainers.shapes import nearest_shape
 
-    with mock.patch.dict(os.environ, LOCAL_ENVIRONMENT | {"OMP_NUM_THREADS": "1"}):
-        on_every_core(partial(_rank, bench.data))
+    shape, (tokens, rates) = nearest_shape(params), SIZES[params]
+    contest = Contest(shape, tokens, *_inputs(bench.data, bench.work / f"trainer-{params}", shape))
+    environment = mock.patch.dict(os.environ, LOCAL_ENVIRONMENT | {"OMP_NUM_THREADS": "1"})
+    with environment, ProcessPoolExecutor(CORES, get_context("spawn")) as pool:
+        runs = pool.submit(contest.ours)
+        tried = list(pool.map(contest.theirs, rates))
+    (theirs, goal), (seconds, losses, compiling) = min(tried, key=lambda run: run[1]), np.array(runs.result()).T
+    print(f"The Trainer by rate: {[round(loss, 3) for _, loss in tried]}; keepline by length: {losses.round(3)}")
+    assert losses[-1] <= goal
+    share, taken = (np.exp(np.interp(-goal, -losses, np.log(column))) for column in (SHARES, seconds))
+    print(
+        f"{shape.params:,} parameters: {theirs / taken:.1f}x. The Trainer reached {goal:.3f} in {theirs:.0f} s at "
+        f"{tokens / theirs:,.0f} tokens/s; keepline in {taken:.0f} s at {share * tokens / taken:,.0f} tokens/s, "
+        f"on {share:.0%} of the tokens. Compiling took {compiling.max():.0f} s more."
+    )

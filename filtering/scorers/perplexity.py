@@ -12,6 +12,10 @@ class Perplexity(TransformerScorer):
     auto_class: ClassVar[str] = "AutoModelForCausalLM"
 
     def score_padded(self, model: Any, ids: Any, mask: Any) -> Any:
-        logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1]
-        losses = logits.logsumexp(dim=2) - logits.gather(2, ids[:, 1:, None])[..., 0]
-        return ((losses * mask[:, 1:]).sum(dim=1) / mask[:, 1:].sum(dim=1)).exp()
+        import torch
+        from torch.nn.functional import cross_entropy
+
+        logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        # A document at a time, so that no second tensor as large as the logits is made.
+        rows = zip(logits, ids, mask.sum(dim=1).tolist(), strict=True)
+        return torch.stack([cross_entropy(own[: length - 1], tokens[1:length]) for own, tokens, length in rows]).exp()

@@ -90,11 +90,16 @@ class NextRun:
 
 @dataclass(frozen=True)
 class Decision:
-    """`beyond` is the real run's FLOPs over those of the largest proxy. `doubts` say why a verdict is unresolved."""
+    """`beyond` is the real run's FLOPs over those of the largest proxy. `doubts` say why a verdict is unresolved.
+
+    `leader` has the best mean, and `lead` is its gain over the pick, to which a tie may have gone.
+    """
 
     pick: Arm
     verdict: Verdict
     tied: list[str]
+    leader: str
+    lead: Gain
     gain: Gain
     reference: str
     unit: str
@@ -249,6 +254,8 @@ def decide(
         pick=pick,
         verdict="unresolved" if doubts else "clear" if len(comparison.contenders) == 1 else "tie",
         tied=comparison.contenders if len(comparison.contenders) > 1 else [],
+        leader=leader.id,
+        lead=Gain.between(comparison, leader.id, pick.id),
         gain=scores[pick.id].gain,
         reference=baseline.id,
         unit=suite.unit(top.results),

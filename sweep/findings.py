@@ -46,11 +46,11 @@ def about_corpus(plan: Plan) -> list[str]:
 def about_sweep(plan: Plan) -> list[str]:
     if not (outline := plan.sweep_outline()):
         return [f"`run` would stop: {plan.obstacle}."]
-    sweep, arms, said = plan.config.sweep, len(plan.trainable), []
+    sweep, arms, said = plan.config.sweep, len(plan.trainable), list[str]()
     for rung in outline["rungs"]:
         count = arms * min(sweep.seeds, FIRST_SEEDS)
         said.append(
-            f"`run` trains {arms} arms by {count // arms} seed{'s' * (count > arms)} "
+            f"{'Next it' if said else '`run`'} trains {arms} arms by {count // arms} seed{'s' * (count > arms)} "
             f"with {short(rung['params'])} parameters on {short(rung['tokens'])} tokens: "
             f"{flops(count * rung['flops'])} FLOPs."
         )
@@ -58,6 +58,9 @@ def about_sweep(plan: Plan) -> list[str]:
         f"It then adds trials where they matter, about {flops(outline['likely_flops'])} FLOPs in all, "
         f"and at most {flops(outline['allowance'])} (sweep.flops)."
     )
+    share = outline["likely_flops"] / plan.budget.flops
+    more = f"{share:,.1f} times the real run's compute; lower sweep.flops to spend less"
+    said.append(f"That is {more}." if share > 1 else f"That is {percent(share)} of the real run's compute.")
     held = {arm.id: arm.sample_tokens for arm in plan.trainable}
     neediest = max(outline["first_trials"], key=lambda trial: trial["unique_tokens"] / held[trial["arm"]])
     if neediest["unique_tokens"] > held[neediest["arm"]]:

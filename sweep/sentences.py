@@ -65,6 +65,15 @@ def _verdict(decision: Decision) -> list[str]:
     return said
 
 
+def _price_of_tie(decision: Decision) -> list[str]:
+    if decision.leader == decision.pick.id or not decision.pick.rule.cut:  # then it is "the best alternative"
+        return []
+    return [
+        f"If you have no other use for the extra text, {decision.leader} is the better bet: "
+        f"it has the best mean, ahead by {gain_text(decision.lead, decision.unit)}."
+    ]
+
+
 def _reach(decision: Decision) -> str:
     size = f"{short(decision.rung.params)} parameters on {short(decision.rung.tokens)} tokens"
     if decision.is_real:
@@ -118,6 +127,7 @@ def summarise(decision: Decision, budget: Budget, files: Mapping[str, str]) -> l
         _advice(decision.pick, budget),
         *([_evidence(decision, target)] if decision.decided_by else []),
         *_verdict(decision),
+        *_price_of_tie(decision),
         _reach(decision),
         *_suite(decision),
         *(_check(check, decision.unit) for check in decision.checks),

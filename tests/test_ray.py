@@ -109,3 +109,25 @@ def test_two_nodes_plan_as_one_machine_does_and_survive_losing_one(unbroken, tmp
     assert (tmp_path / "shared" / "plan.json").read_text() == (tmp_path / "unbroken" / "plan.json").read_text()
     trials, nodes = zip(*map(str.split, (tmp_path / "trained").read_text().splitlines()), strict=True)
     assert set(nodes) == {"head", "other"} and len(trials) == len(set(trials))
+
+
+def test_a_trial_that_is_always_killed_gets_a_message_and_a_stopped_command_leaves_no_trainer(runnable, tmp_path):
+    """The trainer is a command. At first it kills its worker, as the kernel would for want of memory."""
+    script = "if [ -e patient ]; then sleep 600; else echo >> tries; kill -9 $PPID; fi"
+    runnable |= {"trainer": {"command": ["sh", "-c", script]}}
+    runnable["sweep"]["seeds"], runnable["filter"]["thresholds"] = 1, ["65%"]
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(runnable))
+    command = [sys.executable, "-m", "keepline", "run", str(tmp_path / "study.yaml")]
+
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and "2 of 2 trials failed" in done.stderr and "want of memory" in done.stderr
+    assert len((tmp_path / "tries").read_text()) == 6 and not (tmp_path / "study" / "decision.json").exists()
+
+    (tmp_path / "patient").touch()
+    with psutil.Popen(command, stderr=subprocess.DEVNULL) as running:
+        while not any(child.name() == "sleep" for child in running.children(recursive=True)):
+            assert running.poll() is None
+            time.sleep(0.2)
+        children = running.children(recursive=True)
+        running.terminate()
+        assert (running.wait(60), survivors(children, 20)) == (130, [])

@@ -1,9 +1,9 @@
-"""Nine backtests on real web text: three pool sizes by three targets, at 0.46M parameters and 10M tokens.
+"""Backtests on real web text: four pool sizes by three targets, at 0.46M parameters and 10M tokens.
 
-    python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third]
+    python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third tenth]
 
-DATA holds web/ and eval/ as docs/evidence.md describes. Run again, it resumes. With three seeds it takes about
-three and a half hours on two cores.
+DATA holds web/ and eval/ as docs/evidence.md describes. Run again, it resumes. On two cores a pool takes about a
+quarter of an hour for its sweeps, and as long again for each seed. Its rows replace those in results/.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import keepline
 from keepline.sweep.charts import budget_map, to_png
 
 BUDGET = {"params": 458_752, "tokens": 10_000_000}
-POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3}  # a pool's tokens, as a multiple of the budget
+POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1}  # tokens, as a multiple of the budget
 RESULTS = Path(__file__).with_name("results")
 
 
@@ -77,6 +77,17 @@ def check_map(whole: dict, runs: pd.DataFrame) -> None:
         point = fitted.at(own.epochs.min() * fitted.arms[0].unique_tokens)
         regret = truth[point.pick] - truth.min()
         print(f"{pool}: the map picks {point.pick}, the best is {truth.idxmin()}, regret {regret:.3f}")
+        losses = pd.DataFrame({"map": point.losses, "full budget": truth})
+        print((losses.loc["no-filter"] - losses).round(3).to_string())
+
+
+def updated(name: str, parts: list[pd.DataFrame]) -> pd.DataFrame:
+    """A table of results/, with these pools' rows in place of their old ones."""
+    new, old = pd.concat(parts), pd.read_csv(RESULTS / name)
+    table = pd.concat([old[~old.pool.isin(new.pool)], new])
+    table = table.sort_values("pool", key=lambda pools: pools.map(list(POOLS).index), kind="stable")
+    table.to_csv(RESULTS / name, index=False, float_format="%.6g")
+    return table
 
 
 def main() -> None:
@@ -95,15 +106,19 @@ def main() -> None:
         config = studies[pool]
         for target in config["eval"]:
             result = keepline.backtest(config, f"eval.{target}.weight=1", f"sweep.backtest_seeds={arguments.seeds}")
-            methods.append(
-                result.table.assign(pool=pool, target=target, best=result.best, verdict=result.outcome.verdict)
+            decision, best = result.outcome.decision, min(result.scores.values())
+            leader = {"method": "the proxy's best mean", "pick": decision.leader, "flops": decision.flops_spent}
+            table = pd.concat(
+                [result.table, pd.DataFrame([leader | {"regret": result.scores[decision.leader] - best}])]
             )
+            about = {"best": result.best, "verdict": decision.verdict, "tied": " ".join(decision.tied)}
+            methods.append(table.assign(pool=pool, target=target, **about))
         runs.append(pd.read_csv(config["out"] / "backtest.csv").assign(pool=pool).drop(columns=["trial", "seconds"]))
-    pd.concat(runs).to_csv(RESULTS / "backtest_runs.csv", index=False, float_format="%.6g")
-    table = pd.concat(methods).set_index(["pool", "target", "method"])
-    table.to_csv(RESULTS / "backtest.csv", float_format="%.4g")
-    print(table.to_string(), table.groupby("method")[["regret", "flops"]].mean().to_string(), sep="\n\n")
-    check_map(studies["whole"], pd.concat(runs))
+    table, all_runs = updated("backtest.csv", methods), updated("backtest_runs.csv", runs)
+    print(table.drop(columns="tied").to_string(index=False))
+    for label, rows in (("nine scenarios", table[table.pool != "tenth"]), ("all scenarios", table)):
+        print(label, rows.groupby("method")[["regret", "standard_error", "flops"]].mean().to_string(), sep="\n")
+    check_map(studies["whole"], all_runs)
 
 
 if __name__ == "__main__":

@@ -233,6 +233,9 @@ def decide(
     if scales and (rival := repetition.rival_at_scale(top, baseline, probes)):
         doubts.append(f"at the cost of repetition measured in published large runs, {rival.id} would win")
         contested.append(rival.id)
+    elif scales and len(contested) == 1 and (rival := repetition.narrowly_beaten(top)):
+        doubts.append(f"its lead over {rival.id} is less than its extra repeats may cost a larger model")
+        contested.append(rival.id)
 
     raced = list(
         {result.trial.arm.id: result.trial.arm for result in results if result.trial.role in DECIDING_ROLES}.values()

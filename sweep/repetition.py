@@ -64,3 +64,21 @@ def rival_at_scale(standing: Standing, baseline: Arm, probes: Sequence[Result]) 
     if standing.pick.id not in swapped.contenders:
         return keeps_most([arms[name] for name in swapped.contenders])
     return None if swapped.leader in comparison.contenders else arms[swapped.leader]
+
+
+def narrowly_beaten(standing: Standing) -> Arm | None:
+    """A looser arm that the pick leads by less than the published cost of the pick's extra repeats.
+
+    Measured: at ten epochs a proxy overrated a filter by about that much, far more than its seeds differed.
+    """
+    comparison, pick = standing.comparison, standing.pick
+    level = abs(comparison.means[pick.id])
+    close = [
+        arm
+        for name, arm in standing.arms.items()
+        if name in comparison.scores
+        and 0
+        < comparison.gain(pick.id, name).value
+        < level * (published_cost(pick.epochs) - published_cost(arm.epochs))
+    ]
+    return keeps_most(close) if close else None

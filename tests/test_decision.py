@@ -86,6 +86,20 @@ def test_the_pick_must_hold_under_the_published_cost_of_repetition(felt, quality
     assert study(mean, pool=1e10, shares=(1, 0.3), noise=0.0005)[0].verdict == verdict
 
 
+def test_a_lead_smaller_than_the_cost_of_its_extra_repeats_is_not_clear():
+    """Going from 2 to 6.7 epochs costs 0.035 here, and the proxy feels all of it."""
+
+    def decided(lead):
+        def mean(trial):
+            return 2.5 * (1 + published_cost(trial.epochs)) - (0.035 + lead) * (trial.arm.share < 1)
+
+        return study(mean, pool=1e10, shares=(1, 0.3), noise=0.0005)[0]
+
+    narrow, wide = decided(0.02), decided(0.05)
+    assert (narrow.verdict, wide.verdict) == ("unresolved", "clear") and narrow.pick.share == wide.pick.share == 0.3
+    assert narrow.doubts == ["its lead over no-filter is less than its extra repeats may cost a larger model"]
+
+
 def test_a_diverged_trial_is_never_averaged_in():
     decision, *_ = study(lambda trial: math.nan if (trial.arm.share, trial.seed) == (0.7, 1) else 2.5)
     assert decision.verdict == "unresolved" and "keep 0.7 diverged" in decision.doubts[0]

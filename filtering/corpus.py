@@ -71,9 +71,11 @@ class Corpus:
 
     def fingerprint(self, path: str) -> str:
         """Of a model or tokenizer: a file, or a folder of them."""
-        files = sorted(map(str, filter(Path.is_file, Path(path).rglob("*"))), key=Path) if os.path.isdir(path) else None
-        prints = fingerprints([path] if files is None else files, self.cache, LocalWorkers())
-        return prints[path] if files is None else digest([(os.path.relpath(one, path), prints[one]) for one in files])
+        if not os.path.isdir(path):
+            return fingerprints([path], self.cache, LocalWorkers())[path]
+        files = [str(file) for file in sorted(Path(path).rglob("*")) if file.is_file()]
+        prints = fingerprints(files, self.cache, LocalWorkers())
+        return digest([(os.path.relpath(file, path), prints[file]) for file in files])
 
     def remembered(self, key: str, make: Callable[[], str]) -> str:
         """The text that `make` gave the first time that this study asked for `key`."""

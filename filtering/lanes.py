@@ -69,8 +69,12 @@ def fill(
     """Have `task` write those of each shard's `targets` that are missing. `join` makes one from its lanes' parts."""
     lacking, claimed = [], set[Path]()
     for shard, item, paths in zip(shards, items, targets, strict=True):
-        missing = {name: path for name, path in paths.items() if path not in claimed and not path.exists()}
-        claimed.update(missing.values())
+        missing = {}
+        for name, path in paths.items():
+            # Two shards, or two names within one, can come to the same file.
+            if path not in claimed and not path.exists():
+                claimed.add(path)
+                missing[name] = path
         if missing:
             lacking.append((shard, item, missing))
     if not lacking:
@@ -81,6 +85,6 @@ def fill(
         parts = {name: _part(path, lane) for name, path in missing.items()}
         if lane == WHOLE or not all(part.exists() for part in parts.values()):
             tasks.append((item, lane, parts))
-        joins += [(path, lane.of) for path in set(missing.values()) if lane.number == 1]
+        joins += [(path, lane.of) for path in missing.values() if lane.number == 1]
     list(workers.scan(partial(call, task), tasks, sum(shard.size for shard, *_ in lacking), neural))
     list(workers.map(partial(call, partial(_join, join)), joins))

@@ -16,7 +16,7 @@ from keepline.filtering.lanes import WHOLE, Lane, call, fill
 from keepline.filtering.store import atomic, atomic_file, readable, remove, write_array
 from keepline.filtering.workers import Workers
 
-PARTITION_ROWS = 2_000_000  # measured: about 250 MB to resolve
+PARTITION_ROWS = 2_000_000  # chosen: a process holds one partition in memory
 
 
 class Keyed(NamedTuple):

@@ -77,6 +77,7 @@ def _hash_pool(scored: Scored) -> tuple[int, int]:
 
 def measure_scale(scored: Scored) -> Scale:
     settings, corpus = scored.config.corpus, scored.corpus
+    # The arms need the base rule's yield next, and asking now saves a pass over the tables.
     raw, unique, _ = scored.yields([Rule(dedup="none"), Rule(dedup="exact"), scored.base])
     if not settings.is_sample:
         return Scale(raw, unique)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from keepline.filtering.store import atomic_file, fetched, write_json
+from keepline.filtering.store import atomic, fetched, write_json
 from keepline.sweep import custom_trainer
 from keepline.sweep.exams import task_of
 from keepline.sweep.jobs import POOLS, Job
@@ -23,7 +23,7 @@ def feed_of(job: Job) -> Iterator[Feed]:
 
 
 def _run_builtin(job: Job) -> dict[str, Any]:
-    from safetensors.torch import load, save
+    from safetensors.torch import load_file, save_file
 
     from keepline.trainers import hardware, loop
     from keepline.trainers.evaluate import evaluate
@@ -31,7 +31,8 @@ def _run_builtin(job: Job) -> dict[str, Any]:
     machine, record, checkpoint = hardware.detect(), job.record(), job.folder / "checkpoint.pt"
     if record and job.model_file.exists():
         model = loop.build_model(job.shape, job.recipe, job.seed)
-        model.load_state_dict(load(job.model_file.read_bytes()))
+        with fetched(job.model_file) as file:
+            model.load_state_dict(load_file(file))
         model.to(machine.device)
     else:
         started = time.monotonic()
@@ -47,8 +48,8 @@ def _run_builtin(job: Job) -> dict[str, Any]:
             "curve": trained.curve,
             "results": {},
         }
-        with atomic_file(job.model_file) as file:
-            file.write(save(model.state_dict()))
+        with atomic(job.model_file) as partial:
+            save_file(model.state_dict(), partial)
         write_json(job.record_file, record)
     checkpoint.unlink(missing_ok=True)
     for exam in () if record["diverged"] else job.exams.values():

@@ -74,7 +74,7 @@ def _whole_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, list[bytes]]
     number, rest = 1, b""
     while chunk := file.read(_next_chunk(len(rest))):
         # The last line may go on in the next chunk, if only with the second half of its end.
-        *lines, rest = (rest + chunk if number > 1 or rest else chunk.removeprefix(BOM_UTF8) or b" ").splitlines(True)
+        *lines, rest = (rest + chunk).splitlines(True)
         for start in range(0, len(lines), BLOCK_RECORDS):
             yield number + start, lines[start : start + BLOCK_RECORDS]
         number += len(lines)
@@ -119,7 +119,9 @@ def _array_entries(file: IO[str], name: str) -> Iterator[Entry]:
 def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
     with open_bytes(shard.urls[0]) as opened:
         file = io.BufferedReader(opened, 1 << 16)  # type: ignore[type-var]
-        if re.match(rb"\s*\[\s*[{\]]", file.peek().removeprefix(BOM_UTF8)):
+        if file.peek().startswith(BOM_UTF8):
+            file.read(len(BOM_UTF8))
+        if re.match(rb"\s*\[\s*[{\]]", file.peek()):
             entries = _array_entries(decoded(file), shard.name)
             yield from in_blocks(entries, unit="record", frame=Frame("[\n", ",\n", "\n]\n"), render=json.dumps)
         else:

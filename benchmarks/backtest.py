@@ -1,9 +1,9 @@
-"""Backtests on real web text: four pool sizes by three targets, at 0.46M parameters and 10M tokens.
+"""Backtests on real text at 0.46M parameters and 10M tokens: five pools, each judged by several targets.
 
-    python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third tenth]
+    python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third tenth mixed]
 
-DATA holds web/ and eval/ as docs/evidence.md describes. Run again, it resumes. On two cores a pool takes about a
-quarter of an hour for its sweeps, and as long again for each seed. Its rows replace those in results/.
+DATA is laid out as docs/evidence.md describes. Run again, it resumes. On two cores a pool takes about a quarter of an
+hour for its sweeps, and as long again for each seed. Its rows replace those in results/.
 """
 
 import argparse
@@ -18,7 +18,11 @@ import keepline
 from keepline.sweep.charts import budget_map, to_png
 
 BUDGET = {"params": 458_752, "tokens": 10_000_000}
-POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1}  # tokens, as a multiple of the budget
+# Tokens, as a multiple of the budget. `mixed` has other sources and another scorer; the rest are of the web pages.
+POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1, "mixed": 1.0}
+MAIN_POOLS = ("whole", "equal", "third")
+# The method was developed on these targets and the web pools. All else is held out.
+FIRST_TARGETS = ("news", "wikitext", "lambada")
 RESULTS = Path(__file__).with_name("results")
 
 
@@ -27,11 +31,21 @@ def targets(data: Path) -> dict[str, dict]:
         "news": {"path": data / "eval" / "bbc_news.jsonl.gz"},
         "wikitext": {"path": data / "eval" / "wiki.test.raw"},
         "lambada": {"path": data / "eval" / "lambada_openai.jsonl", "text_field": "context"},
+        "piqa": {"path": data / "eval" / "piqa.jsonl"},
+        "stackexchange": {"path": data / "other" / "stackexchange.jsonl.gz"},
+        "code": {"path": data / "other" / "code_github.jsonl.gz"},
     }
 
 
+def shuffled_lines(*folders: Path) -> list[bytes]:
+    files = [file for folder in folders for file in sorted(folder.iterdir())]
+    lines = [line for file in files for line in gzip.decompress(file.read_bytes()).splitlines(True)]
+    random.Random(0).shuffle(lines)
+    return lines
+
+
 def configs(data: Path, work: Path) -> dict[str, dict]:
-    """U and D are counted in the full-budget model's own vocabulary. One 32k tokenizer scores every pool."""
+    """U and D are counted in the full-budget model's own vocabulary. One 32k tokenizer scores every web pool."""
     whole = {
         "out": work / "whole",
         "corpus": {"path": data / "web"},
@@ -44,35 +58,73 @@ def configs(data: Path, work: Path) -> dict[str, dict]:
     }
     plan = keepline.plan(whole)
     scorer = {"tokens_per_char": plan.scored.corpus.tokenizer(plan.config.filter.score.tokenizer)}
-    lines = [
-        line
-        for file in sorted((data / "web").iterdir())
-        for line in gzip.decompress(file.read_bytes()).splitlines(True)
+    web = shuffled_lines(data / "web")
+
+    def sampled(pool: str, lines: list[bytes], **changes: dict) -> dict:
+        file = work / f"{pool}.jsonl"
+        file.write_bytes(b"".join(lines[: round(len(web) * POOLS[pool] * plan.all_arms[0].epochs)]))
+        return whole | {"out": work / pool, "corpus": {"path": file}} | changes
+
+    made = {
+        pool: sampled(pool, web, filter=whole["filter"] | {"score": scorer}) for pool in ("equal", "third", "tenth")
+    }
+    mixed = sampled(
+        "mixed",
+        shuffled_lines(data / "web", data / "other"),
+        filter={"score": {"classifier": data / "curated"}, "thresholds": ["85%", "70%", "50%", "30%"]},
+        eval={name: one for name, one in targets(data).items() if one["path"].parent != data / "other"},
+    )
+    return {"whole": whole, **made, "mixed": mixed}
+
+
+def judged_by(config: dict, target: str) -> dict:
+    """A study begins with the first targets, so theirs is the overlap that is kept out of training."""
+    names = FIRST_TARGETS if target in FIRST_TARGETS else config["eval"]
+    return config | {"eval": {name: config["eval"][name] | {"weight": int(name == target)} for name in names}}
+
+
+def scenario(config: dict, seeds: int) -> pd.DataFrame:
+    """A row for each way to choose, with two more ways to read keepline's own runs."""
+    result = keepline.backtest(config, f"sweep.backtest_seeds={seeds}")
+    decision, scores = result.outcome.decision, result.scores
+    standing = [one.arm for one in decision.arms if one.arm.id in (decision.pick.id, *decision.tied)]
+    picks = {"the proxy's best mean": decision.leader, "the loosest arm not ruled out": standing[0].id}
+    readings = [
+        {"method": method, "pick": pick, "regret": scores[pick] - scores[result.best], "flops": decision.flops_spent}
+        for method, pick in picks.items()
     ]
-    random.Random(0).shuffle(lines)
-    made = {"whole": whole}
-    for pool, multiple in POOLS.items():
-        if multiple:
-            file = work / f"{pool}.jsonl"
-            file.write_bytes(b"".join(lines[: round(len(lines) * multiple * plan.all_arms[0].epochs)]))
-            made[pool] = whole | {
-                "out": work / pool,
-                "corpus": {"path": file},
-                "filter": whole["filter"] | {"score": scorer},
-            }
-    return made
+    about = {"best": result.best, "verdict": decision.verdict, "tied": " ".join(decision.tied)}
+    return pd.concat([result.table, pd.DataFrame(readings)]).assign(**about)
+
+
+def print_goals(table: pd.DataFrame) -> None:
+    main, first = table.pool.isin(MAIN_POOLS), table.target.isin(FIRST_TARGETS)
+    groups = {
+        "first targets": main & first,
+        "held-out targets": main & ~first,
+        "tenth pool": table.pool == "tenth",
+        "mixed pool": table.pool == "mixed",
+        "all": table.pool.notna(),
+    }
+    for label, chosen in groups.items():
+        rows = table[chosen]
+        own = rows[rows.method == "keepline"]
+        near = (own.regret <= 2 * own.standard_error) | (own.regret == 0)
+        print(f"{label}: {near.sum()} of {len(own)} within two standard errors;", end=" ")
+        print(f"no filter is best in {(own.best == 'no-filter').sum()}")
+        print(rows.groupby("method")[["regret", "standard_error", "flops"]].mean().to_string())
 
 
 def check_map(whole: dict, runs: pd.DataFrame) -> None:
     """Fit the map on the whole pool alone, and ask it about the epochs at which the smaller pools were trained."""
-    outcome = keepline.run(whole, "sweep.map=true", "sweep.flops=4.9e13")
+    outcome = keepline.run(judged_by(whole, "news"), "sweep.map=true", "sweep.flops=4.9e13")
     fitted = outcome.budget_map
     (RESULTS.parents[1] / "docs" / "budget-map.png").write_bytes(to_png(budget_map(fitted, BUDGET["tokens"])))
     print(
         *(f"from {point.tokens:.3g} tokens: {point.pick}, measured: {point.measured}" for point in fitted.ranges()),
         sep="\n",
     )
-    for pool, own in runs[(runs.role == "backtest") & (runs.pool != "whole")].groupby("pool"):
+    for pool, own in runs[(runs.role == "backtest") & ~runs.pool.isin(["whole", "mixed"])].groupby("pool"):
         truth = own.groupby("arm").news.mean()
         point = fitted.at(own.epochs.min() * fitted.arms[0].unique_tokens)
         regret = truth[point.pick] - truth.min()
@@ -105,19 +157,11 @@ def main() -> None:
     for pool in arguments.pools:
         config = studies[pool]
         for target in config["eval"]:
-            result = keepline.backtest(config, f"eval.{target}.weight=1", f"sweep.backtest_seeds={arguments.seeds}")
-            decision, best = result.outcome.decision, min(result.scores.values())
-            leader = {"method": "the proxy's best mean", "pick": decision.leader, "flops": decision.flops_spent}
-            table = pd.concat(
-                [result.table, pd.DataFrame([leader | {"regret": result.scores[decision.leader] - best}])]
-            )
-            about = {"best": result.best, "verdict": decision.verdict, "tied": " ".join(decision.tied)}
-            methods.append(table.assign(pool=pool, target=target, **about))
+            methods.append(scenario(judged_by(config, target), arguments.seeds).assign(pool=pool, target=target))
         runs.append(pd.read_csv(config["out"] / "backtest.csv").assign(pool=pool).drop(columns=["trial", "seconds"]))
     table, all_runs = updated("backtest.csv", methods), updated("backtest_runs.csv", runs)
     print(table.drop(columns="tied").to_string(index=False))
-    for label, rows in (("nine scenarios", table[table.pool != "tenth"]), ("all scenarios", table)):
-        print(label, rows.groupby("method")[["regret", "standard_error", "flops"]].mean().to_string(), sep="\n")
+    print_goals(table)
     check_map(studies["whole"], all_runs)
 
 

@@ -85,7 +85,13 @@ class NextRun:
     arms: list[str]
     params: int
     tokens: int
+    seeds: int
     flops: float
+
+    @classmethod
+    def on(cls, rung: Rung, arms: Sequence[str], seeds: int) -> "NextRun":
+        distinct = list(dict.fromkeys(arms))
+        return cls(distinct, rung.params, rung.tokens, seeds, len(distinct) * seeds * rung.flops)
 
 
 @dataclass(frozen=True)
@@ -147,7 +153,7 @@ def _summary(evaluation: Evaluation, standing: Standing) -> EvalSummary:
         unit=unit_of(evaluation),
         weight=standing.suite.weights[evaluation.name],
         at_chance=at_chance(evaluation, standing.results),
-        winner=keeps_most([standing.arms[name] for name in own.contenders]).id,
+        winner=standing.pick_by(own).id,
         tied=own.contenders,
         beats_pick=standing.pick.id not in own.contenders,
         signal=spread / own.noise if 1e-12 < own.noise < math.inf else None,
@@ -250,9 +256,12 @@ def decide(
 
     next_run = None
     if doubts:
-        rung = ladder.next or ladder.top
-        arms = list(dict.fromkeys([baseline.id, pick.id, *contested, *([lower.pick.id] if ladder.lower else [])]))
-        next_run = NextRun(arms, rung.params, rung.tokens, len(arms) * 2 * FIRST_SEEDS * rung.flops)
+        arms = [baseline.id, pick.id, *contested, *([lower.pick.id] if ladder.lower else [])]
+        next_run = NextRun.on(ladder.next or ladder.top, arms, 2 * FIRST_SEEDS)
+    if pick != top.safest:
+        doubts.append(f"{top.safest.id} keeps more and is probably worse, but is not ruled out")
+        seeds = comparison.seeds_to_separate(comparison.contenders[0], top.safest.id)
+        next_run = next_run or NextRun.on(ladder.top, comparison.contenders, seeds)
     return Decision(
         pick=pick,
         verdict="unresolved" if doubts else "clear" if len(comparison.contenders) == 1 else "tie",

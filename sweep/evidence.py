@@ -51,13 +51,21 @@ class Standing:
         return [self.arms[name] for name in self.comparison.contenders]
 
     @property
-    def pick(self) -> Arm:
-        """A tie goes to the arm that keeps the most."""
+    def safest(self) -> Arm:
+        """The arm that keeps the most, of those that are not ruled out."""
         return keeps_most(self.contenders)
 
+    @property
+    def pick(self) -> Arm:
+        return self.pick_by(self.comparison)
+
+    def pick_by(self, comparison: Comparison) -> Arm:
+        """A tie goes to the arm that keeps the most."""
+        return keeps_most([self.arms[name] for name in comparison.front])
+
     def hopeless(self, arm: Arm) -> bool:
-        """The pick's stricter neighbour is always spared: only this rung's cost of repetition may be against it."""
-        means, spared = self.comparison.means, self.neighbours(self.pick, list(self.arms.values()))[1]
+        """The safest arm's stricter neighbour is spared: only this rung's cost of repetition may be against it."""
+        means, spared = self.comparison.means, self.neighbours(self.safest, list(self.arms.values()))[1]
         if arm.id not in means or arm in (spared, *self.contenders):
             return False
         best = min(means.values())

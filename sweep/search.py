@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from keepline.sweep import repetition
 from keepline.sweep.arms import Arm
 from keepline.sweep.config import SweepSettings
-from keepline.sweep.evidence import Standing, keeps_most
+from keepline.sweep.evidence import Standing
 from keepline.sweep.ladder import FIRST_SEEDS, MAP_TRIALS, Ladder, Rung, trials_for_checks
 from keepline.sweep.suite import Suite
 from keepline.sweep.trials import CONFIRM_SEEDS, Lab, Result, Trial, trials_of
@@ -118,8 +118,8 @@ class Search:
         if not filters:
             return
         while len(filters) > 1 and not self._affords((len(filters) - 1) * self._sweep.confirm):
-            # The loosest contender is the one that the tie would go to, so it is the last to be left out.
-            filters.remove(next(arm for arm in reversed(filters) if arm != keeps_most(standing.contenders)))
+            # The worst go first. The pick and the arm that a wider tie would go to are the last to be left out.
+            filters.remove(min(reversed(filters), key=lambda arm: (arm == standing.pick, arm == standing.safest)))
         seeds = range(CONFIRM_SEEDS, CONFIRM_SEEDS + self._sweep.confirm)
         affordable = int(self._left / self._top.flops + 1e-9) // (len(filters) + 1)
         self._train(trials_of([self.baseline, *filters], self._top, seeds[:affordable], "confirm"))

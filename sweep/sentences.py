@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from keepline.sweep.arms import Arm
 from keepline.sweep.budget import Budget
 from keepline.sweep.decision import Check, Decision, Gain
+from keepline.sweep.evidence import keeps_most
 from keepline.sweep.quantities import flops, percent, short
 
 
@@ -54,14 +55,20 @@ def _evidence(decision: Decision, target: str) -> str:
 def _verdict(decision: Decision) -> list[str]:
     if decision.verdict == "clear":
         return ["The verdict is clear: it beats every other arm."]
-    tie = f"the runs cannot tell {_listed(decision.tied)} apart, so the one that keeps the most is named"
+    tie = f"the runs cannot tell {_listed(decision.tied)} apart"
+    if (
+        keeps_most([one.arm for one in decision.arms if one.arm.id in decision.tied] or [decision.pick])
+        == decision.pick
+    ):
+        tie += ", so the one that keeps the most is named"
     if decision.verdict == "tie":
         return [f"The verdict is a tie: {tie}. More seeds or larger proxies may separate them."]
     said = [f"The verdict is unresolved: {'; '.join(decision.doubts)}."]
     said += [f"{tie[0].upper()}{tie[1:]}."] if decision.tied else []
     if run := decision.next_run:
         size = f"{short(run.params)} parameters on {short(run.tokens)} tokens"
-        said.append(f"To settle it, train {_listed(run.arms)} with {size}, four seeds each: {flops(run.flops)} FLOPs.")
+        cost = f"{run.seeds} seeds each: {flops(run.flops)} FLOPs"
+        said.append(f"To settle it, train {_listed(run.arms)} with {size}, {cost}.")
     return said
 
 

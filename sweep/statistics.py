@@ -1,6 +1,7 @@
 """Paired comparisons between arms. Scores are lower-is-better, and arms that share a seed share its luck."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ ALPHA = 0.05
 FAMILY_ALPHA = 0.1
 # Noise grows with repetition, so a comparison borrows variance only from arms within this factor of its epochs.
 LIKE_EPOCHS = 3.0
+POWER = 0.8
 
 Scores = Mapping[str, Mapping[int, float]]
 
@@ -125,3 +127,33 @@ class Comparison:
             arm for arm in self.scores if not any(self.beats(other, arm) for other in self.scores if other != arm)
         ]
         return sorted(standing or [self.leader], key=lambda arm: self.means[arm])
+
+    @cached_property
+    def arms_differ(self) -> bool:
+        """The F test of whether the arm matters at all, against a fit of the seeds alone."""
+        from scipy.special import fdtri
+
+        _, variance, freedom = self._fit(tuple(sorted(self.scores)))
+        by_seed = defaultdict(list)
+        for runs in self.scores.values():
+            for seed, value in runs.items():
+                by_seed[seed].append(value)
+        added = sum(len(values) - 1 for values in by_seed.values()) - freedom
+        if not freedom or not added:
+            return False
+        explained = sum(len(values) * np.var(values) for values in by_seed.values()) - variance * freedom
+        return bool(explained / added > fdtri(added, freedom, 1 - self.alpha) * variance + 1e-24)
+
+    @cached_property
+    def front(self) -> list[str]:
+        """The contenders within one standard error of the best (cited: Breiman et al. 1984), best first.
+
+        Among arms that do not differ, some lead by more than that by chance, so then every contender is in front.
+        """
+        gains = {arm: self.gain(self.contenders[0], arm) for arm in self.contenders}
+        return [arm for arm, gain in gains.items() if gain.value <= gain.error + 1e-12 or not self.arms_differ]
+
+    def seeds_to_separate(self, arm: str, other: str) -> int:
+        """The seeds for each with which `arm` would probably beat `other`, if its lead is as measured."""
+        gain, shared = self.gain(arm, other), len(self.scores[arm].keys() & self.scores[other].keys())
+        return math.ceil(shared * ((gain.margin(self.alpha) + gain.margin(1 - POWER)) / gain.value) ** 2)

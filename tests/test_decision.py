@@ -4,13 +4,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from simulation import OWN_NOISE, SUITE, study
+from simulation import BUDGET, OWN_NOISE, SUITE, arm_of, study
 
 import keepline
 from keepline.sweep.budget_map import fit_map
+from keepline.sweep.decision import decide
+from keepline.sweep.ladder import Ladder
 from keepline.sweep.law import Runs, fit_law
 from keepline.sweep.repetition import PUBLISHED_COST, published_cost
+from keepline.sweep.sentences import summarise
 from keepline.sweep.statistics import Comparison
+from keepline.sweep.trials import Result, trials_of
 
 STUDIES = 300
 
@@ -20,6 +24,47 @@ def test_two_arms_are_a_paired_t_test():
     gain = Comparison({"a": dict(enumerate(a)), "b": dict(enumerate(b))}, {"a": 1, "b": 1}).gain("a", "b")
     interval = stats.ttest_rel(b, a).confidence_interval()
     assert (gain.value - gain.margin(0.025), gain.value + gain.margin(0.025)) == pytest.approx(interval)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whether_arms_differ_is_the_f_test_of_a_blocked_design(seed):
+    generator = np.random.default_rng(seed)
+    table = generator.normal(size=(4, 3)) + generator.normal(size=(4, 1)) + 5 * generator.normal(size=3)
+    # With seed means taken out, a one-way F differs only in having 8 residual degrees of freedom for the true 6.
+    ratio = stats.f_oneway(*(table - table.mean(axis=0))).statistic * 6 / 8
+    scores = {str(arm): dict(enumerate(row)) for arm, row in enumerate(table)}
+    assert Comparison(scores, dict.fromkeys(scores, 1)).arms_differ == (stats.f.sf(ratio, 3, 6) < 0.025)
+
+
+def decided_with_lead(lead, strictest=0.3):
+    """Every comparison has a standard error of 0.0082, and 0.023 is the least lead that rules an arm out."""
+    means, luck = {1: 0.0, 0.7: -lead, 0.3: strictest}, {1: [1, -1, 0], 0.7: [0, 1, -1], 0.3: [-1, 0, 1]}
+    rung = study(lambda trial: 2.5)[2].top
+    trials = trials_of([arm_of(share, 1e13) for share in means], rung, range(3), "race")
+    losses = [2.5 + means[one.arm.share] + 0.00816 * luck[one.arm.share][one.seed] for one in trials]
+    results = [
+        Result(trial, {"news": {"bits_per_byte": loss}}, rung.tokens, rung.tokens)
+        for trial, loss in zip(trials, losses, strict=True)
+    ]
+    return decide(results, SUITE, Ladder(rung, None, (), math.inf), BUDGET, own_search=False)
+
+
+@pytest.mark.parametrize(
+    ("lead", "strictest", "share", "verdict"),
+    [(0.007, 0.3, 1, "tie"), (0.015, 0.3, 0.7, "unresolved"), (0.03, 0.3, 0.7, "clear"), (0.015, 0, 1, "tie")],
+)
+def test_a_tie_is_a_lead_within_one_standard_error_or_among_arms_that_do_not_differ(lead, strictest, share, verdict):
+    decision = decided_with_lead(lead, strictest)
+    assert (decision.pick.share, decision.verdict, decision.evaluations[0].winner) == (share, verdict, decision.pick.id)
+
+
+def test_an_unproven_lead_says_what_would_settle_it():
+    decision = decided_with_lead(0.015)
+    run, said = decision.next_run, " ".join(summarise(decision, BUDGET, {}))
+    assert "no-filter keeps more and is probably worse" in said and "keeps the most is named" not in said
+    assert decision.gain.low < 0 and (run.arms, run.params) == (["keep 0.7", "no-filter"], decision.rung.params)
+    pairs = np.random.default_rng(0).normal(0.015, 0.0082 * math.sqrt(3), (2000, run.seeds))
+    assert 0.8 <= np.mean(stats.ttest_1samp(pairs, 0, axis=1).pvalue < 0.05) <= 0.98
 
 
 def test_a_noisy_arm_of_many_epochs_does_not_blur_the_others():

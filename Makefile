@@ -11,7 +11,7 @@ test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -rs -n 2
+	$(BIN)/pytest -q -rs -n 2 --dist worksteal
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -q -rs -m slow

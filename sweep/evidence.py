@@ -21,18 +21,22 @@ def keeps_most(arms: Sequence[Arm]) -> Arm:
 
 @dataclass(frozen=True)
 class Standing:
-    """The race on one rung."""
+    """The race on one rung. `earlier` is the race on the rung below."""
 
     rung: Rung
     results: Sequence[Result]
     suite: Suite
+    earlier: "Standing | None" = None
 
     @classmethod
     def of(cls, results: Sequence[Result], rung: Rung, suite: Suite) -> "Standing":
-        own = [result for result in results if result.trial.rung == rung and result.trial.role in DECIDING_ROLES]
+        raced = [result for result in results if result.trial.role in DECIDING_ROLES]
+        own = [result for result in raced if result.trial.rung == rung]
         if all(result.diverged for result in own):
             raise TrialsFailed("every trial diverged; lower trainer.learning_rate")
-        return cls(rung, own, suite)
+        below = max((one.trial.rung for one in raced if one.trial.rung < rung and not one.diverged), default=None)
+        earlier = cls(below, [one for one in raced if one.trial.rung == below], suite) if below else None
+        return cls(rung, own, suite, earlier)
 
     @cached_property
     def arms(self) -> dict[str, Arm]:
@@ -55,13 +59,18 @@ class Standing:
         """The arm that keeps the most, of those that are not ruled out."""
         return keeps_most(self.contenders)
 
-    @property
+    @cached_property
     def pick(self) -> Arm:
         return self.pick_by(self.comparison)
 
     def pick_by(self, comparison: Comparison) -> Arm:
-        """A tie goes to the arm that keeps the most."""
-        return keeps_most([self.arms[name] for name in comparison.front])
+        """A tie goes to the arm that keeps the most. Until the score is seen to matter, every contender is in it."""
+        # Screening takes away the very arms that would show this rung that it does.
+        matters = comparison.arms_differ or (
+            self.earlier and any(map(self.earlier.hopeless, self.earlier.arms.values()))
+        )
+        tie = comparison.level_with_best if matters else comparison.contenders
+        return keeps_most([self.arms[name] for name in tie])
 
     def hopeless(self, arm: Arm) -> bool:
         """The safest arm's stricter neighbour is spared: only this rung's cost of repetition may be against it."""

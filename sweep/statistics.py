@@ -13,6 +13,8 @@ ALPHA = 0.05
 FAMILY_ALPHA = 0.1
 # Noise grows with repetition, so a comparison borrows variance only from arms within this factor of its epochs.
 LIKE_EPOCHS = 3.0
+# Chosen: an arm that trails by this many standard errors is still the better one three times in ten.
+TIE_ERRORS = 0.5
 POWER = 0.8
 
 Scores = Mapping[str, Mapping[int, float]]
@@ -144,14 +146,11 @@ class Comparison:
         explained = sum(len(values) * np.var(values) for values in by_seed.values()) - variance * freedom
         return bool(explained / added > fdtri(added, freedom, 1 - self.alpha) * variance + 1e-24)
 
-    @cached_property
-    def front(self) -> list[str]:
-        """The contenders within one standard error of the best (cited: Breiman et al. 1984), best first.
-
-        Among arms that do not differ, some lead by more than that by chance, so then every contender is in front.
-        """
+    @property
+    def level_with_best(self) -> list[str]:
+        """The contenders that trail the best by no more than a tie allows."""
         gains = {arm: self.gain(self.contenders[0], arm) for arm in self.contenders}
-        return [arm for arm, gain in gains.items() if gain.value <= gain.error + 1e-12 or not self.arms_differ]
+        return [arm for arm, gain in gains.items() if gain.value <= TIE_ERRORS * gain.error + 1e-12]
 
     def seeds_to_separate(self, arm: str, other: str) -> int:
         """The seeds for each with which `arm` would probably beat `other`, if its lead is as measured."""

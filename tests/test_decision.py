@@ -36,26 +36,39 @@ def test_whether_arms_differ_is_the_f_test_of_a_blocked_design(seed):
     assert Comparison(scores, dict.fromkeys(scores, 1)).arms_differ == (stats.f.sf(ratio, 3, 6) < 0.025)
 
 
-def decided_with_lead(lead, strictest=0.3):
+def decided_with_lead(lead, strictest=0.3, screened=False):
     """Every comparison has a standard error of 0.0082, and 0.023 is the least lead that rules an arm out."""
     means, luck = {1: 0.0, 0.7: -lead, 0.3: strictest}, {1: [1, -1, 0], 0.7: [0, 1, -1], 0.3: [-1, 0, 1]}
-    rung = study(lambda trial: 2.5)[2].top
-    trials = trials_of([arm_of(share, 1e13) for share in means], rung, range(3), "race")
+    ladder, arms = study(lambda trial: 2.5)[2], [arm_of(share, 1e13) for share in means]
+    rung, lower = ladder.top, ladder.lower if screened else None
+    trials = trials_of(arms[:2] if screened else arms, rung, range(3), "race")
+    trials += trials_of(arms, lower, range(3), "race") if screened else []
     losses = [2.5 + means[one.arm.share] + 0.00816 * luck[one.arm.share][one.seed] for one in trials]
     results = [
         Result(trial, {"news": {"bits_per_byte": loss}}, rung.tokens, rung.tokens)
         for trial, loss in zip(trials, losses, strict=True)
     ]
-    return decide(results, SUITE, Ladder(rung, None, (), math.inf), BUDGET, own_search=False)
+    return decide(results, SUITE, Ladder(rung, lower, (), math.inf), BUDGET, own_search=False)
 
 
 @pytest.mark.parametrize(
     ("lead", "strictest", "share", "verdict"),
-    [(0.007, 0.3, 1, "tie"), (0.015, 0.3, 0.7, "unresolved"), (0.03, 0.3, 0.7, "clear"), (0.015, 0, 1, "tie")],
+    [
+        (0.004, 0.3, 1, "tie"),
+        (0.005, 0.3, 0.7, "unresolved"),
+        (0.015, 0.3, 0.7, "unresolved"),
+        (0.03, 0.3, 0.7, "clear"),
+        (0.015, 0, 1, "tie"),
+    ],
 )
-def test_a_tie_is_a_lead_within_one_standard_error_or_among_arms_that_do_not_differ(lead, strictest, share, verdict):
+def test_a_tie_is_a_lead_within_half_a_standard_error_or_among_arms_that_do_not_differ(lead, strictest, share, verdict):
     decision = decided_with_lead(lead, strictest)
     assert (decision.pick.share, decision.verdict, decision.evaluations[0].winner) == (share, verdict, decision.pick.id)
+
+
+def test_an_arm_that_was_screened_out_still_shows_that_the_score_matters():
+    assert decided_with_lead(0.015, screened=True).pick.share == 0.7
+    assert decided_with_lead(0.015, strictest=0, screened=True).pick.share == 1
 
 
 def test_an_unproven_lead_says_what_would_settle_it():

@@ -21,7 +21,7 @@ BUDGET = {"params": 458_752, "tokens": 10_000_000}
 # Tokens, as a multiple of the budget. `mixed` has other sources and another scorer; the rest are of the web pages.
 POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1, "mixed": 1.0}
 MAIN_POOLS = ("whole", "equal", "third")
-# The method was developed on these targets and the web pools. All else is held out.
+# The method was developed on these targets, and settled on the web pools. The mixed pool is held out.
 FIRST_TARGETS = ("news", "wikitext", "lambada")
 RESULTS = Path(__file__).with_name("results")
 
@@ -99,12 +99,14 @@ def scenario(config: dict, seeds: int) -> pd.DataFrame:
 
 def print_goals(table: pd.DataFrame) -> None:
     main, first = table.pool.isin(MAIN_POOLS), table.target.isin(FIRST_TARGETS)
+    code = table.target == "code"  # its differences are tens of times the others', and would swamp a mean
     groups = {
         "first targets": main & first,
-        "held-out targets": main & ~first,
-        "tenth pool": table.pool == "tenth",
+        "other prose targets": main & ~first & ~code,
+        "code": code,
+        "tenth pool": (table.pool == "tenth") & ~code,
         "mixed pool": table.pool == "mixed",
-        "all": table.pool.notna(),
+        "all prose targets": ~code,
     }
     for label, chosen in groups.items():
         rows = table[chosen]

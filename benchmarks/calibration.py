@@ -47,7 +47,8 @@ def law(data: Path) -> None:
             fitted = fit_law(Runs(["c4"] * len(seen), *columns))
             predicted = fitted.loss(unseen.params, unseen.tokens, unseen.unique_tokens, fitted.quality["c4"])
             errors += list(abs(predicted - unseen.loss))
-        print(f"model sizes {name}: {np.mean(errors):.3f} nats on {len(errors)} held-out multi-epoch runs")
+        print(f"model sizes {name}: {np.mean(errors):.3f} nats on {len(errors)} held-out multi-epoch runs;", end=" ")
+        print(f"median {np.median(errors):.3f}, and {np.mean(sorted(errors)[:-2]):.3f} without the worst two")
 
 
 if __name__ == "__main__":

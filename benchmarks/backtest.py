@@ -135,9 +135,9 @@ def check_map(whole: dict, runs: pd.DataFrame) -> None:
         print((losses.loc["no-filter"] - losses).round(3).to_string())
 
 
-def updated(name: str, parts: list[pd.DataFrame]) -> pd.DataFrame:
-    """A table of results/, with these pools' rows in place of their old ones."""
-    new, old = pd.concat(parts), pd.read_csv(RESULTS / name)
+def updated(name: str, new: pd.DataFrame) -> pd.DataFrame:
+    """A table of results/, with this pool's rows in place of its old ones."""
+    old = pd.read_csv(RESULTS / name)
     table = pd.concat([old[~old.pool.isin(new.pool)], new])
     table = table.sort_values("pool", key=lambda pools: pools.map(list(POOLS).index), kind="stable")
     table.to_csv(RESULTS / name, index=False, float_format="%.6g")
@@ -154,14 +154,13 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("keepline").setLevel(logging.INFO)
 
-    methods, runs = [], []
     studies = configs(arguments.data.resolve(), arguments.work.resolve())
     for pool in arguments.pools:
         config = studies[pool]
-        for target in config["eval"]:
-            methods.append(scenario(judged_by(config, target), arguments.seeds).assign(pool=pool, target=target))
-        runs.append(pd.read_csv(config["out"] / "backtest.csv").assign(pool=pool).drop(columns=["trial", "seconds"]))
-    table, all_runs = updated("backtest.csv", methods), updated("backtest_runs.csv", runs)
+        methods = [scenario(judged_by(config, name), arguments.seeds).assign(target=name) for name in config["eval"]]
+        runs = pd.read_csv(config["out"] / "backtest.csv").drop(columns=["trial", "seconds"])
+        table = updated("backtest.csv", pd.concat(methods).assign(pool=pool))
+        all_runs = updated("backtest_runs.csv", runs.assign(pool=pool))
     print(table.drop(columns="tied").to_string(index=False))
     print_goals(table)
     check_map(studies["whole"], all_runs)

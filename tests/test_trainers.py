@@ -13,6 +13,7 @@ from keepline.trainers import hardware, loop, objectives
 from keepline.trainers.finetune import matthews, score_finetuned
 from keepline.trainers.head_loss import head_gradients
 from keepline.trainers.likelihood import log_likelihoods, score_text
+from keepline.trainers.model import attend
 from keepline.trainers.optimizers import Muon
 from keepline.trainers.recipe import Recipe
 from keepline.trainers.shapes import GRID, Shape
@@ -116,6 +117,19 @@ def test_gradient_accumulation_changes_nothing(monkeypatch):
 def test_bf16_learns_too():
     machine = hardware.Hardware(torch.device("cpu"), torch.bfloat16, can_compile=False)
     assert loop.train(counting_feed(4096), SHAPE, Recipe(), 0, machine).curve[-1][1] < 1.5
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_bf16_attention_and_its_gradients_agree_with_torch(biased):
+    torch.manual_seed(0)
+    q, k, v, weights = torch.randn(4, 3, 2, 20, 16).bfloat16().float()
+    bias = torch.randn(1, 2, 20, 20).index_fill(-1, torch.tensor([18, 19]), -torch.inf) if biased else None
+    inputs = [one.requires_grad_() for one in (q, k, v)]
+    wanted = torch.nn.functional.scaled_dot_product_attention(*inputs, attn_mask=bias, is_causal=not biased)
+    got = attend(*(one.bfloat16() for one in inputs), bias).float()
+    torch.testing.assert_close(got, wanted, atol=0.04, rtol=0.02)
+    gradients = [torch.autograd.grad(one, inputs, weights) for one in (got, wanted)]
+    torch.testing.assert_close(*gradients, atol=0.04, rtol=0.02)
 
 
 def test_a_trial_continues_from_its_checkpoint_as_if_unbroken(tmp_path):

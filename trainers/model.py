@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from keepline.trainers.shapes import Shape
 
+SHORT_CONTEXT = 256  # chosen: up to here, a forward pass's attention weights take a few megabytes
+
 
 def _norm(x: Tensor) -> Tensor:
     return F.rms_norm(x, (x.size(-1),), eps=1e-6)
@@ -16,10 +18,20 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1).type_as(x)
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """Attention, causal without a `bias`. On a CPU in bf16, torch's fused backward pass would take half of a step."""
+    length = q.size(-2)
+    if q.device.type != "cpu" or q.dtype != torch.bfloat16 or length > SHORT_CONTEXT:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=bias, is_causal=bias is None)
+    if bias is None:
+        bias = torch.full((length, length), -torch.inf).triu(1)
+    return torch.softmax((q @ k.mT).float() * q.size(-1) ** -0.5 + bias, dim=-1).type_as(v) @ v
+
+
 class Block(nn.Module):
-    def __init__(self, shape: Shape, causal: bool) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.heads, self.causal = shape.heads, causal
+        self.heads = shape.heads
         self.qkv = nn.Linear(shape.width, 3 * shape.width, bias=False)
         self.out = nn.Linear(shape.width, shape.width, bias=False)
         self.up = nn.Linear(shape.width, 4 * shape.width, bias=False)
@@ -32,9 +44,7 @@ class Block(nn.Module):
         rows, length, width = x.shape
         q, k, v = self.qkv(_norm(x)).view(rows, length, 3, self.heads, -1).unbind(2)
         q, k = _rotate(_norm(q), cos, sin), _rotate(_norm(k), cos, sin)
-        mixed = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=bias, is_causal=self.causal
-        )
+        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias)
         x = x + self.out(mixed.transpose(1, 2).reshape(rows, length, width))
         return x + self.down(F.relu(self.up(_norm(x))).square())
 
@@ -49,7 +59,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.shape, self.context, self.causal = shape, context, causal
         self.embed = nn.Embedding(shape.vocab, shape.width)
-        self.blocks = nn.ModuleList(Block(shape, causal) for _ in range(shape.layers))
+        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.head = nn.Linear(shape.width, shape.vocab, bias=False)
         nn.init.zeros_(self.head.weight)
         pairs = shape.width // shape.heads // 2

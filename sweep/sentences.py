@@ -52,7 +52,7 @@ def _evidence(decision: Decision, target: str) -> str:
     return f"On {target} the best alternative, {best.arm.id}, gains {gain_text(best.gain, decision.unit)}."
 
 
-def _verdict(decision: Decision) -> list[str]:
+def _verdict(decision: Decision, budget: Budget) -> list[str]:
     if decision.verdict == "clear":
         return ["The verdict is clear: it beats every other arm."]
     tie = f"the runs cannot tell {_listed(decision.tied)} apart"
@@ -68,6 +68,8 @@ def _verdict(decision: Decision) -> list[str]:
     if run := decision.next_run:
         size = f"{short(run.params)} parameters on {short(run.tokens)} tokens"
         cost = f"{run.seeds} seeds each: {flops(run.flops)} FLOPs"
+        if run.flops > budget.flops:
+            cost += ", which is more than the real run itself"
         said.append(f"To settle it, train {_listed(run.arms)} with {size}, {cost}.")
     return said
 
@@ -133,7 +135,7 @@ def summarise(decision: Decision, budget: Budget, files: Mapping[str, str]) -> l
     return [
         _advice(decision.pick, budget),
         *([_evidence(decision, target)] if decision.decided_by else []),
-        *_verdict(decision),
+        *_verdict(decision, budget),
         *_price_of_tie(decision),
         _reach(decision),
         *_suite(decision),

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -78,6 +79,13 @@ def test_an_unproven_lead_says_what_would_settle_it():
     assert decision.gain.low < 0 and (run.arms, run.params) == (["keep 0.7", "no-filter"], decision.rung.params)
     pairs = np.random.default_rng(0).normal(0.015, 0.0082 * math.sqrt(3), (2000, run.seeds))
     assert 0.8 <= np.mean(stats.ttest_1samp(pairs, 0, axis=1).pvalue < 0.05) <= 0.98
+
+
+@pytest.mark.parametrize("times", [0.5, 2])
+def test_the_summary_says_when_settling_costs_more_than_the_real_run(times):
+    decision = decided_with_lead(0.015)
+    said = " ".join(summarise(decision, replace(BUDGET, flops=decision.next_run.flops / times), {}))
+    assert ("more than the real run itself" in said) == (times > 1)
 
 
 def test_a_noisy_arm_of_many_epochs_does_not_blur_the_others():

@@ -1,6 +1,6 @@
 """The calibration again, with real training in place of simulated noise.
 
-    python benchmarks/real_calibration.py DATA WORK [--studies 10]
+    python benchmarks/real_calibration.py DATA WORK [--studies 4]
 
 Each study has its own random half of web/, and asks two questions: whether a score of pure noise wins, and whether a
 small true gain is found among three such scores. The true filter drops every other page of the two sources that are
@@ -68,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--studies", type=int, default=10)
+    parser.add_argument("--studies", type=int, default=4)
     arguments = parser.parse_args()
     data, work = arguments.data.resolve(), arguments.work.resolve()
     work.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 from pathlib import Path
 
 # The libraries that tests call directly would otherwise report their use.
@@ -115,3 +116,9 @@ def s3(monkeypatch):
     """A client of an S3 server on loopback, which has one empty `bucket`."""
     with s3_server(monkeypatch.setenv) as client:
         yield client
+
+
+@pytest.fixture(scope="session", autouse=True)
+def heed_interrupts():
+    """A shell's background job ignores SIGINT, and so would the commands that tests start and interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

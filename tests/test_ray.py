@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -65,9 +64,8 @@ def test_signals_then_the_same_command_end_in_the_unbroken_decision(unbroken, tm
     log.touch()
     environment = os.environ | {"TRAINER_LOG": str(log), "TRAINER_SECONDS": "1"}
     finished = {}
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits "ignore"
     for sent, after in ((signal.SIGINT, 2), (signal.SIGTERM, 4), (signal.SIGKILL, 7)):
-        with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as running:
+        with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as running:
             while len(log.read_text().splitlines()) < after:
                 assert running.poll() is None, running.stderr.read()
                 time.sleep(0.05)

@@ -20,6 +20,8 @@ from keepline.sweep.charts import budget_map, to_png
 BUDGET = {"params": 458_752, "tokens": 10_000_000}
 # Tokens, as a multiple of the budget. `mixed` has other sources and another scorer; the rest are of the web pages.
 POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1, "mixed": 1.0}
+POOLS |= {"qa-whole": None, "qa-equal": 1.0, "qa-third": 1 / 3}
+SHARES = ["85%", "70%", "50%", "30%"]
 MAIN_POOLS = ("whole", "equal", "third")
 # The method was developed on these targets, and settled on the web pools. The mixed pool is held out.
 FIRST_TARGETS = ("news", "wikitext", "lambada")
@@ -71,10 +73,16 @@ def configs(data: Path, work: Path) -> dict[str, dict]:
     mixed = sampled(
         "mixed",
         shuffled_lines(data / "web", data / "other"),
-        filter={"score": {"classifier": data / "curated"}, "thresholds": ["85%", "70%", "50%", "30%"]},
+        filter={"score": {"classifier": data / "curated"}, "thresholds": SHARES},
         eval={name: one for name, one in targets(data).items() if one["path"].parent != data / "other"},
     )
-    return {"whole": whole, **made, "mixed": mixed}
+    by_answers = {
+        "filter": {"score": {"classifier": data / "other" / "stackexchange.jsonl.gz"}, "thresholds": SHARES},
+        "eval": {name: whole["eval"][name] for name in FIRST_TARGETS},
+    }
+    answers = {"qa-whole": whole | by_answers | {"out": work / "qa-whole"}}
+    answers |= {pool: sampled(pool, web[::-1], **by_answers) for pool in ("qa-equal", "qa-third")}
+    return {"whole": whole, **made, "mixed": mixed, **answers}
 
 
 def judged_by(config: dict, target: str) -> dict:
@@ -83,8 +91,8 @@ def judged_by(config: dict, target: str) -> dict:
     return config | {"eval": {name: config["eval"][name] | {"weight": int(name == target)} for name in names}}
 
 
-def scenario(config: dict, seeds: int) -> pd.DataFrame:
-    """A row for each way to choose, with two more ways to read keepline's own runs."""
+def scenario(config: dict, seeds: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A row for each way to choose, with two more ways to read keepline's own runs; and every run behind them."""
     result = keepline.backtest(config, f"sweep.backtest_seeds={seeds}")
     decision, scores = result.outcome.decision, result.scores
     standing = [one.arm for one in decision.arms if one.arm.id in (decision.pick.id, *decision.tied)]
@@ -94,7 +102,9 @@ def scenario(config: dict, seeds: int) -> pd.DataFrame:
         for method, pick in picks.items()
     ]
     about = {"best": result.best, "verdict": decision.verdict, "tied": " ".join(decision.tied)}
-    return pd.concat([result.table, pd.DataFrame(readings)]).assign(**about)
+    runs = pd.concat([result.outcome.trials, pd.read_csv(config["out"] / "backtest.csv")])
+    runs["share"] = runs.arm.map({arm.id: arm.share for arm in result.outcome.plan.all_arms})
+    return pd.concat([result.table, pd.DataFrame(readings)]).assign(**about), runs
 
 
 def print_goals(table: pd.DataFrame) -> None:
@@ -106,6 +116,7 @@ def print_goals(table: pd.DataFrame) -> None:
         "code": code,
         "tenth pool": (table.pool == "tenth") & ~code,
         "mixed pool": table.pool == "mixed",
+        "held-out pools": table.pool.str.startswith("qa-"),
         "all prose targets": ~code,
     }
     for label, chosen in groups.items():
@@ -126,7 +137,7 @@ def check_map(whole: dict, runs: pd.DataFrame) -> None:
         *(f"from {point.tokens:.3g} tokens: {point.pick}, measured: {point.measured}" for point in fitted.ranges()),
         sep="\n",
     )
-    for pool, own in runs[(runs.role == "backtest") & ~runs.pool.isin(["whole", "mixed"])].groupby("pool"):
+    for pool, own in runs[(runs.role == "backtest") & runs.pool.isin(["equal", "third", "tenth"])].groupby("pool"):
         truth = own.groupby("arm").news.mean()
         point = fitted.at(own.epochs.min() * fitted.arms[0].unique_tokens)
         regret = truth[point.pick] - truth.min()
@@ -150,6 +161,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--seeds", type=int, default=3, help="at the full budget")
     parser.add_argument("--pools", nargs="+", choices=POOLS, default=list(POOLS))
+    parser.add_argument("--map", action="store_true", help="also fit the budget map, and check it on the other pools")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("keepline").setLevel(logging.INFO)
@@ -157,13 +169,17 @@ def main() -> None:
     studies = configs(arguments.data.resolve(), arguments.work.resolve())
     for pool in arguments.pools:
         config = studies[pool]
-        methods = [scenario(judged_by(config, name), arguments.seeds).assign(target=name) for name in config["eval"]]
-        runs = pd.read_csv(config["out"] / "backtest.csv").drop(columns=["trial", "seconds"])
-        table = updated("backtest.csv", pd.concat(methods).assign(pool=pool))
-        all_runs = updated("backtest_runs.csv", runs.assign(pool=pool))
+        methods, runs = zip(
+            *(scenario(judged_by(config, name), arguments.seeds) for name in config["eval"]), strict=True
+        )
+        picks = pd.concat(one.assign(target=name) for one, name in zip(methods, config["eval"], strict=True))
+        distinct = pd.concat(runs).groupby(["trial", "role"], sort=False, as_index=False).first()
+        table = updated("backtest.csv", picks.assign(pool=pool))
+        all_runs = updated("backtest_runs.csv", distinct.drop(columns=["trial", "seconds"]).assign(pool=pool))
     print(table.drop(columns="tied").to_string(index=False))
     print_goals(table)
-    check_map(studies["whole"], all_runs)
+    if arguments.map:
+        check_map(studies["whole"], all_runs)
 
 
 if __name__ == "__main__":

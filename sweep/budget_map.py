@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from keepline.sweep.arms import Arm
-from keepline.sweep.evidence import Standing, keeps_most
+from keepline.sweep.evidence import keeps_most
 from keepline.sweep.law import Law, Runs, fit_law
-from keepline.sweep.repetition import applies, published_cost
+from keepline.sweep.repetition import published_cost
 from keepline.sweep.suite import Suite
 from keepline.sweep.trials import DECIDING_ROLES, Result
 
@@ -105,4 +105,4 @@ def fit_map(results: Sequence[Result], suite: Suite, objective: str = "causal") 
     if not rung or not used or not suite.deciding(used):
         return None
     fitted = map_of(fit_results(used, list(map(suite.score(used), used))), used, rung.params, rung.tokens)
-    return replace(fitted, at_least_published_cost=applies(Standing(rung, used, suite), objective))
+    return replace(fitted, at_least_published_cost=suite.is_decoder_loss(used, objective))

@@ -17,6 +17,7 @@ from keepline.sweep.quantities import percent
 from keepline.sweep.statistics import ALPHA, Comparison
 from keepline.sweep.suite import Suite, at_chance, compare, loss_of, unit_of, value_of
 from keepline.sweep.trials import DECIDING_ROLES, Result
+from keepline.trainers.shapes import nearest_shape
 
 Verdict = Literal["clear", "tie", "unresolved"]
 
@@ -153,7 +154,7 @@ def _summary(evaluation: Evaluation, standing: Standing) -> EvalSummary:
         unit=unit_of(evaluation),
         weight=standing.suite.weights[evaluation.name],
         at_chance=at_chance(evaluation, standing.results),
-        winner=standing.pick_by(own).id,
+        winner=standing.pick_by(own, standing.scales and not evaluation.higher_is_better).id,
         tied=own.contenders,
         beats_pick=standing.pick.id not in own.contenders,
         signal=spread / own.noise if 1e-12 < own.noise < math.inf else None,
@@ -204,6 +205,15 @@ def _ladder_doubts(top: Standing, lower: Standing, own_search: bool) -> list[str
     return doubts
 
 
+def _narrow_lead(top: Standing) -> tuple[Arm, str] | None:
+    """A beaten arm that the real run may still prefer, and why."""
+    if rival := repetition.narrowly_beaten(top):
+        return rival, "its extra repeats may cost a larger model"
+    if rival := top.may_overtake:
+        return rival, "the step from a proxy to the real run can take back"
+    return None
+
+
 def decide(
     results: Sequence[Result],
     suite: Suite,
@@ -213,7 +223,7 @@ def decide(
     own_search: bool = True,
 ) -> Decision:
     """Runs from elsewhere are not `own_search`: they had no screening and no confirmation to check."""
-    top = Standing.of(results, ladder.top, suite)
+    top = Standing.on_top(results, ladder, suite, objective)
     comparison, pick = top.comparison, top.pick
     measured = [top.arms[name] for name in comparison.scores]
     baseline = next((arm for arm in measured if not arm.rule.cut), keeps_most(measured))
@@ -234,14 +244,16 @@ def decide(
         scores = _arm_scores(lower, baseline.id) | scores
         doubts += _ladder_doubts(top, lower, own_search) if suite.deciding(lower.results) else []
     contested = list(comparison.contenders)
+    settling = ladder.next or ladder.top
     probes = [result for result in results if result.trial.role == "probe"]
-    scales = deciding and not ladder.is_real and repetition.applies(top, objective)
-    if scales and (rival := repetition.rival_at_scale(top, baseline, probes)):
+    if top.scales and (rival := repetition.rival_at_scale(top, baseline, probes)):
         doubts.append(f"at the cost of repetition measured in published large runs, {rival.id} would win")
         contested.append(rival.id)
-    elif scales and len(contested) == 1 and (rival := repetition.narrowly_beaten(top)):
-        doubts.append(f"its lead over {rival.id} is less than its extra repeats may cost a larger model")
-        contested.append(rival.id)
+    elif top.scales and len(contested) == 1 and (narrow := _narrow_lead(top)):
+        doubts.append(f"its lead over {narrow[0].id} is less than {narrow[1]}")
+        contested.append(narrow[0].id)
+        # A larger proxy with the same lead would meet the same doubt.
+        settling = Rung(budget.params, budget.tokens, nearest_shape(budget.params))
 
     raced = list(
         {result.trial.arm.id: result.trial.arm for result in results if result.trial.role in DECIDING_ROLES}.values()
@@ -257,7 +269,7 @@ def decide(
     next_run = None
     if doubts:
         arms = [baseline.id, pick.id, *contested, *([lower.pick.id] if ladder.lower else [])]
-        next_run = NextRun.on(ladder.next or ladder.top, arms, 2 * FIRST_SEEDS)
+        next_run = NextRun.on(settling, arms, 2 * FIRST_SEEDS)
     if pick != top.safest:
         doubts.append(f"{top.safest.id} keeps more and is probably worse, but is not ruled out")
         seeds = comparison.seeds_to_separate(comparison.contenders[0], top.safest.id)

@@ -24,11 +24,6 @@ def published_cost(epochs: float) -> float:
     return float(cost * repeats / inside)
 
 
-def applies(standing: Standing, objective: str) -> bool:
-    """The published cost is of a decoder's loss, and carries over to nothing else."""
-    return objective == "causal" and not any(one.higher_is_better for one in standing.suite.deciding(standing.results))
-
-
 def probe_epochs(standing: Standing, baseline: Arm) -> float | None:
     """How often to repeat the no-filter arm to learn the proxy's own cost over the range that matters."""
     stricter = standing.neighbours(standing.pick, list(standing.arms.values()))[1]

@@ -58,8 +58,8 @@ class Search:
         self._left -= sum(trial.rung.flops for trial in trials)
         self.results += self._lab.train(trials) if trials else []
 
-    def _standing(self, rung: Rung | None = None) -> Standing:
-        return Standing.of(self.results, rung or self._top, self._suite)
+    def _standing(self) -> Standing:
+        return Standing.on_top(self.results, self._ladder, self._suite, self._objective)
 
     def _affords(self, trials: int, confirmed: bool = False) -> bool:
         """Whether that many more would still leave enough for the confirmation and the checks."""
@@ -72,7 +72,7 @@ class Search:
         if not self._ladder.lower:
             return self.arms
         self._train(trials_of(self.arms, self._ladder.lower, self._seeds, "race"))
-        standing = self._standing(self._ladder.lower)
+        standing = Standing.of(self.results, self._ladder.lower, self._suite)
         return [arm for arm in self.arms if arm == self.baseline or not standing.hopeless(arm)]
 
     def _add_arm(self, like: Arm, share: float) -> bool:
@@ -140,7 +140,7 @@ class Search:
 
     def _probe(self) -> list[Trial]:
         standing = self._standing()
-        if self._ladder.is_real or not repetition.applies(standing, self._objective):
+        if not standing.scales:
             return []
         epochs = repetition.probe_epochs(standing, self.baseline)
         return (

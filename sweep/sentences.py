@@ -78,8 +78,8 @@ def _price_of_tie(decision: Decision) -> list[str]:
     if decision.leader == decision.pick.id or not decision.pick.rule.cut:  # then it is "the best alternative"
         return []
     return [
-        f"If you have no other use for the extra text, {decision.leader} is the better bet: "
-        f"it has the best mean, ahead by {gain_text(decision.lead, decision.unit)}."
+        f"The best mean is that of {decision.leader}, ahead by {gain_text(decision.lead, decision.unit)}: "
+        "too little to be worth the text that it drops."
     ]
 
 

@@ -13,8 +13,6 @@ ALPHA = 0.05
 FAMILY_ALPHA = 0.1
 # Noise grows with repetition, so a comparison borrows variance only from arms within this factor of its epochs.
 LIKE_EPOCHS = 3.0
-# Chosen: an arm that trails by this many standard errors is still the better one three times in ten.
-TIE_ERRORS = 0.5
 POWER = 0.8
 
 Scores = Mapping[str, Mapping[int, float]]
@@ -94,6 +92,10 @@ class Comparison:
         error = math.sqrt(squares / freedom / len(self.scores[arm])) if freedom else math.inf
         return Estimate(self.means[arm], error, freedom)
 
+    def lead(self, arm: str, over: str) -> float:
+        """The best guess at `gain`: it also learns from seeds that only one of the two ran."""
+        return self.means[over] - self.means[arm]
+
     def gain(self, arm: str, over: str, seeds: Collection[int] | None = None) -> Estimate:
         """How much lower `arm` scores than `over`, on the seeds that both ran."""
         shared = [seed for seed in self.scores[arm] if seed in self.scores[over] and (seeds is None or seed in seeds)]
@@ -146,13 +148,7 @@ class Comparison:
         explained = sum(len(values) * np.var(values) for values in by_seed.values()) - variance * freedom
         return bool(explained / added > fdtri(added, freedom, 1 - self.alpha) * variance + 1e-24)
 
-    @property
-    def level_with_best(self) -> list[str]:
-        """The contenders that trail the best by no more than a tie allows."""
-        gains = {arm: self.gain(self.contenders[0], arm) for arm in self.contenders}
-        return [arm for arm, gain in gains.items() if gain.value <= TIE_ERRORS * gain.error + 1e-12]
-
     def seeds_to_separate(self, arm: str, other: str) -> int:
         """The seeds for each with which `arm` would probably beat `other`, if its lead is as measured."""
         gain, shared = self.gain(arm, other), len(self.scores[arm].keys() & self.scores[other].keys())
-        return math.ceil(shared * ((gain.margin(self.alpha) + gain.margin(1 - POWER)) / gain.value) ** 2)
+        return math.ceil(shared * ((gain.margin(self.alpha) + gain.margin(1 - POWER)) / self.lead(arm, other)) ** 2)

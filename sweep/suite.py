@@ -68,6 +68,11 @@ class Suite:
     def deciding(self, results: Sequence[Result]) -> list[Evaluation]:
         return [one for one in self.evaluations if self.weights[one.name] and not at_chance(one, results)]
 
+    def is_decoder_loss(self, results: Sequence[Result], objective: str) -> bool:
+        """What is known of larger runs was measured on a decoder's loss, and carries over to nothing else."""
+        deciding = self.deciding(results)
+        return objective == "causal" and bool(deciding) and not any(one.higher_is_better for one in deciding)
+
     def unit(self, results: Sequence[Result]) -> str:
         deciding = self.deciding(results)
         return unit_of(deciding[0]) if len(deciding) == 1 else "weighted relative loss"

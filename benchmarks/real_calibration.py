@@ -3,8 +3,8 @@
     python benchmarks/real_calibration.py DATA WORK [--studies 4]
 
 Each study has its own random half of web/, and asks two questions: whether a score of pure noise wins, and whether a
-small true gain is found among three such scores. The true filter drops every other page of the two sources that are
-mostly German.
+small true gain is found among three such scores. The true filter drops seven pages in ten of the two sources that are
+mostly German, for a gain of about three seed deviations.
 """
 
 import argparse
@@ -23,7 +23,7 @@ PARAMS, TOKENS, TRIALS = 36_864, 400_000, 25
 
 def write_half(data: Path, file: Path, seed: int) -> None:
     records = [
-        json.loads(line) | {"wanted": int(number % 2 or not shard.name.startswith(GERMAN_SOURCES))}
+        json.loads(line) | {"wanted": int(number % 10 < 3 or not shard.name.startswith(GERMAN_SOURCES))}
         for shard in sorted((data / "web").iterdir())
         for number, line in enumerate(gzip.decompress(shard.read_bytes()).splitlines())
     ]

@@ -7,17 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from keepline.sweep import repetition
 from keepline.sweep.arms import Arm
 from keepline.sweep.budget import Budget
+from keepline.sweep.doubts import NextRun, find_doubts
 from keepline.sweep.evaluations import Evaluation
 from keepline.sweep.evidence import Standing, keeps_most
-from keepline.sweep.ladder import FIRST_SEEDS, Ladder, Rung
+from keepline.sweep.ladder import Ladder, Rung
 from keepline.sweep.quantities import percent
 from keepline.sweep.statistics import ALPHA, Comparison
 from keepline.sweep.suite import Suite, at_chance, compare, loss_of, unit_of, value_of
 from keepline.sweep.trials import DECIDING_ROLES, Result
-from keepline.trainers.shapes import nearest_shape
 
 Verdict = Literal["clear", "tie", "unresolved"]
 
@@ -77,22 +76,6 @@ class Check:
     arm: str
     gain: Gain
     rival: str | None = None
-
-
-@dataclass(frozen=True)
-class NextRun:
-    """The run that would settle the verdict, and the `sweep.flops` that would allow it."""
-
-    arms: list[str]
-    params: int
-    tokens: int
-    seeds: int
-    flops: float
-
-    @classmethod
-    def on(cls, rung: Rung, arms: Sequence[str], seeds: int) -> "NextRun":
-        distinct = list(dict.fromkeys(arms))
-        return cls(distinct, rung.params, rung.tokens, seeds, len(distinct) * seeds * rung.flops)
 
 
 @dataclass(frozen=True)
@@ -179,41 +162,6 @@ def _checks(results: Sequence[Result], standing: Standing) -> list[Check]:
     return checks
 
 
-def _confirmation_doubt(standing: Standing, reference: str) -> str | None:
-    """A filter that won the race must also beat no filter on seeds that had no part in choosing it."""
-    pick = standing.pick
-    fresh = {
-        result.trial.seed for result in standing.results if result.trial.role == "confirm" and result.trial.arm == pick
-    }
-    if pick.id == reference:
-        return None
-    if not fresh:
-        return f"{pick.id} has not been confirmed on fresh seeds"
-    held = standing.comparison.gain(pick.id, reference, fresh).value > 0
-    return None if held else f"on fresh seeds {pick.id} did not beat {reference}"
-
-
-def _ladder_doubts(top: Standing, lower: Standing, own_search: bool) -> list[str]:
-    doubts = []
-    common = set(top.comparison.scores) & set(lower.comparison.scores)
-    standing_on_top = set(top.comparison.contenders)
-    if standing_on_top <= common and not standing_on_top & set(lower.comparison.contenders):
-        doubts.append(f"the winner is still moving with model size, from {lower.pick.id} to {top.pick.id}")
-    for name, arm in lower.arms.items():
-        if own_search and name not in top.arms and not lower.hopeless(arm):
-            doubts.append(f"{name} was screened out under other evaluations; set sweep.search_again: true")
-    return doubts
-
-
-def _narrow_lead(top: Standing) -> tuple[Arm, str] | None:
-    """A beaten arm that the real run may still prefer, and why."""
-    if rival := repetition.narrowly_beaten(top):
-        return rival, "its extra repeats may cost a larger model"
-    if rival := top.may_overtake:
-        return rival, "the step from a proxy to the real run can take back"
-    return None
-
-
 def decide(
     results: Sequence[Result],
     suite: Suite,
@@ -228,52 +176,16 @@ def decide(
     measured = [top.arms[name] for name in comparison.scores]
     baseline = next((arm for arm in measured if not arm.rule.cut), keeps_most(measured))
     scores = _arm_scores(top, baseline.id)
-    deciding = suite.deciding(top.results)
-
-    doubts, notes = [], []
-    if not deciding:
-        doubts.append("every deciding evaluation is at chance level for models this small")
-    if ladder.shortened:
-        doubts.append("the allowance was too small to keep the real run's tokens per parameter")
-    if diverged := sorted({result.trial.arm.id for result in top.results if result.diverged}):
-        doubts.append(f"trials of {', '.join(diverged)} diverged and were left out")
-    if own_search and (doubt := _confirmation_doubt(top, baseline.id)):
-        doubts.append(doubt)
     if ladder.lower:
-        lower = Standing.of(results, ladder.lower, suite)
-        scores = _arm_scores(lower, baseline.id) | scores
-        doubts += _ladder_doubts(top, lower, own_search) if suite.deciding(lower.results) else []
-    contested = list(comparison.contenders)
-    settling = ladder.next or ladder.top
-    probes = [result for result in results if result.trial.role == "probe"]
-    if top.scales and (rival := repetition.rival_at_scale(top, baseline, probes)):
-        doubts.append(f"at the cost of repetition measured in published large runs, {rival.id} would win")
-        contested.append(rival.id)
-    elif top.scales and len(contested) == 1 and (narrow := _narrow_lead(top)):
-        doubts.append(f"its lead over {narrow[0].id} is less than {narrow[1]}")
-        contested.append(narrow[0].id)
-        # A larger proxy with the same lead would meet the same doubt.
-        settling = Rung(budget.params, budget.tokens, nearest_shape(budget.params))
+        scores = _arm_scores(Standing.of(results, ladder.lower, suite), baseline.id) | scores
+    doubts, next_run = find_doubts(results, top, baseline, ladder, budget, own_search)
 
-    raced = list(
-        {result.trial.arm.id: result.trial.arm for result in results if result.trial.role in DECIDING_ROLES}.values()
-    )
-    leader = top.arms[comparison.leader]
+    raced = [result.trial.arm for result in results if result.trial.role in DECIDING_ROLES]
+    leader, notes = top.arms[comparison.leader], []
     if leader.family and not top.neighbours(leader, raced)[1] and baseline.id not in comparison.contenders:
         notes.append(
             f"The strictest threshold tried (keeping {percent(leader.share)}) leads, so a stricter one may be better."
         )
-    if len(measured) == 1 and len(raced) == 1:
-        doubts.append("there was no other arm to compare with")
-
-    next_run = None
-    if doubts:
-        arms = [baseline.id, pick.id, *contested, *([lower.pick.id] if ladder.lower else [])]
-        next_run = NextRun.on(settling, arms, 2 * FIRST_SEEDS)
-    if pick != top.safest:
-        doubts.append(f"{top.safest.id} keeps more and is probably worse, but is not ruled out")
-        seeds = comparison.seeds_to_separate(comparison.contenders[0], top.safest.id)
-        next_run = next_run or NextRun.on(ladder.top, comparison.contenders, seeds)
     return Decision(
         pick=pick,
         verdict="unresolved" if doubts else "clear" if len(comparison.contenders) == 1 else "tie",
@@ -283,7 +195,7 @@ def decide(
         gain=scores[pick.id].gain,
         reference=baseline.id,
         unit=suite.unit(top.results),
-        decided_by=[one.name for one in deciding],
+        decided_by=[one.name for one in suite.deciding(top.results)],
         arms=sorted(scores.values(), key=lambda score: -score.arm.unique_tokens),
         rung=ladder.top,
         beyond=budget.flops / ladder.top.flops,

@@ -1,3 +1,4 @@
+import logging
 import os
 import random
 import signal
@@ -116,6 +117,14 @@ def s3(monkeypatch):
     """A client of an S3 server on loopback, which has one empty `bucket`."""
     with s3_server(monkeypatch.setenv) as client:
         yield client
+
+
+@pytest.fixture(autouse=True)
+def own_log(monkeypatch):
+    """A command that is run in this process points the log at a stream that closes with its test."""
+    log = logging.getLogger("keepline")
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(log, "propagate", True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -20,8 +20,9 @@ from keepline.sweep.charts import budget_map, to_png
 BUDGET = {"params": 458_752, "tokens": 10_000_000}
 # Tokens, as a multiple of the budget. `mixed` has other sources and another scorer; the rest are of the web pages.
 POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1, "mixed": 1.0}
-POOLS |= {"qa-whole": None, "qa-equal": 1.0, "qa-third": 1 / 3}
+POOLS |= {"qa-whole": None, "qa-equal": 1.0, "qa-third": 1 / 3, "stop-words": 1.0}
 SHARES = ["85%", "70%", "50%", "30%"]
+HELD_OUT_POOLS = ("qa-whole", "qa-equal", "qa-third", "stop-words")
 MAIN_POOLS = ("whole", "equal", "third")
 # The method was developed on these targets, and settled on the web pools. The mixed pool is held out.
 FIRST_TARGETS = ("news", "wikitext", "lambada")
@@ -70,9 +71,10 @@ def configs(data: Path, work: Path) -> dict[str, dict]:
     made = {
         pool: sampled(pool, web, filter=whole["filter"] | {"score": scorer}) for pool in ("equal", "third", "tenth")
     }
+    mixture = shuffled_lines(data / "web", data / "other")
     mixed = sampled(
         "mixed",
-        shuffled_lines(data / "web", data / "other"),
+        mixture,
         filter={"score": {"classifier": data / "curated"}, "thresholds": SHARES},
         eval={name: one for name, one in targets(data).items() if one["path"].parent != data / "other"},
     )
@@ -82,7 +84,10 @@ def configs(data: Path, work: Path) -> dict[str, dict]:
     }
     answers = {"qa-whole": whole | by_answers | {"out": work / "qa-whole"}}
     answers |= {pool: sampled(pool, web[::-1], **by_answers) for pool in ("qa-equal", "qa-third")}
-    return {"whole": whole, **made, "mixed": mixed, **answers}
+    stop_words = {"python": f"{Path(__file__).resolve().with_name('stop_words.py')}:score"}
+    by_words = by_answers | {"filter": {"score": stop_words, "keep": "above", "thresholds": SHARES}}
+    by_words = sampled("stop-words", mixture[::-1], **by_words)
+    return {"whole": whole, **made, "mixed": mixed, **answers, "stop-words": by_words}
 
 
 def judged_by(config: dict, target: str) -> dict:
@@ -116,7 +121,7 @@ def print_goals(table: pd.DataFrame) -> None:
         "code": code,
         "tenth pool": (table.pool == "tenth") & ~code,
         "mixed pool": table.pool == "mixed",
-        "held-out pools": table.pool.str.startswith("qa-"),
+        "held-out pools": table.pool.isin(HELD_OUT_POOLS),
         "all prose targets": ~code,
     }
     for label, chosen in groups.items():

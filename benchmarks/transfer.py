@@ -20,7 +20,7 @@ from keepline.sweep.transfer import spare_lead
 from keepline.sweep.trials import DECIDING_ROLES
 
 FITTED_POOLS = ("whole", "equal", "third", "mixed")
-HELD_OUT_POOLS = ("qa-whole", "qa-equal", "qa-third")
+HELD_OUT_POOLS = ("qa-whole", "qa-equal", "qa-third", "stop-words")
 PROSE = ("news", "wikitext", "lambada", "piqa", "stackexchange")
 
 

@@ -47,6 +47,11 @@ def shuffled_lines(*folders: Path) -> list[bytes]:
     return lines
 
 
+def classifier(reference: Path) -> dict:
+    """Reading documents whole makes a poor filter, so these pools show what happens when filtering loses."""
+    return {"classifier": {"reference": reference, "whole_documents": True}}
+
+
 def configs(data: Path, work: Path) -> dict[str, dict]:
     """U and D are counted in the full-budget model's own vocabulary. One 32k tokenizer scores every web pool."""
     whole = {
@@ -75,11 +80,11 @@ def configs(data: Path, work: Path) -> dict[str, dict]:
     mixed = sampled(
         "mixed",
         mixture,
-        filter={"score": {"classifier": data / "curated"}, "thresholds": SHARES},
+        filter={"score": classifier(data / "curated"), "thresholds": SHARES},
         eval={name: one for name, one in targets(data).items() if one["path"].parent != data / "other"},
     )
     by_answers = {
-        "filter": {"score": {"classifier": data / "other" / "stackexchange.jsonl.gz"}, "thresholds": SHARES},
+        "filter": {"score": classifier(data / "other" / "stackexchange.jsonl.gz"), "thresholds": SHARES},
         "eval": {name: whole["eval"][name] for name in FIRST_TARGETS},
     }
     answers = {"qa-whole": whole | by_answers | {"out": work / "qa-whole"}}

@@ -67,6 +67,7 @@ def sweep(data: Path, work: Path, web: list[dict]) -> None:
         {"score": {"side_file": {"path": work / "attributes", "name": "stops"}}, "keep": "above"},
         {"score": {"fasttext": work / "ft.bin"}},
         {"score": {"classifier": data / "curated"}},
+        {"score": {"classifier": {"reference": data / "curated", "whole_documents": True}}, "name": "whole_documents"},
         {"score": {"huggingface": sentiment}},
         {"score": {"perplexity": {"model": "distilbert/distilgpt2", "max_tokens": 48}}},
         {"score": {"kenlm": work / "wiki.arpa"}},

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from samples import read_jsonl, scores_of, write_jsonl
+from scipy.special import logit
 from tokenizers import Tokenizer
 
 import keepline
@@ -50,6 +51,28 @@ def test_the_trained_classifier_equals_scikit_learn_and_finds_the_reference(
     assert scores == pytest.approx(models[0].predict_proba(classifier.features(texts))[:, 1])
     prose = np.array([one["source"] == "addresses" for one in documents])
     assert np.quantile(scores[prose], 0.1) > np.quantile(scores[~prose], 0.9)
+
+
+@pytest.fixture
+def with_a_long_document(config, documents, tmp_path):
+    """The last document is the ten before it, each one passage long."""
+    parts = [one["text"].ljust(2000) for one in documents if one["source"] == "code"][:10]
+    records = [*documents[100:], *({"text": text} for text in (*parts, "".join(parts)))]
+    return config | {"corpus": {"path": str(write_jsonl(tmp_path / "long.jsonl", records))}}
+
+
+def test_the_classifier_scores_a_long_document_as_it_does_its_passages(with_a_long_document, held_out):
+    odds = logit(scored(with_a_long_document, {"classifier": str(held_out)}))
+    assert odds[-1] == pytest.approx(odds[-11:-1].mean(), abs=1e-4)
+
+
+def test_a_study_that_scored_whole_documents_goes_on_doing_so(with_a_long_document, held_out):
+    def last(**settings):
+        return logit(scored(with_a_long_document, {"classifier": {"reference": str(held_out), **settings}}))[-11:]
+
+    whole = last(whole_documents=True)
+    assert whole[-1] < whole[:-1].min() and list(last()) == list(whole)
+    assert last(whole_documents=False)[-1] == last()[-1] == pytest.approx(whole[:-1].mean(), abs=1e-4)
 
 
 def test_kenlm_equals_its_library(config, texts, tmp_path):

@@ -50,18 +50,28 @@ def _weights(path: str) -> np.ndarray:
 
 
 class Classifier(TextScorer):
-    """The score is the probability that a document is reference text."""
+    """The score is the probability of being reference text, from the mean log-odds of a document's passages.
+
+    Read whole, a long document adds up more evidence than any training passage, so its length sways its score.
+    """
 
     keep: ClassVar[str | None] = "above"
     main_setting: ClassVar[str] = "reference"
 
     reference: Annotated[Reading, shorthand("path")]
+    whole_documents: bool | None = None
 
     _file: str = ""
 
     def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
         reference = Corpus.open(self.reference, corpus.storage, corpus.workers)
-        file = corpus.storage / "classifiers" / f"{digest(reference.key, corpus.key)}.npy"
+        folder, name = corpus.storage / "classifiers", digest(reference.key, corpus.key)
+        for_whole, for_passages = folder / f"{name}.npy", folder / f"{name}-passages.npy"
+        # A study goes on scoring as it began, or its stored thresholds would keep other documents.
+        whole = self.whole_documents
+        if whole is None:
+            whole = for_whole.exists() and not for_passages.exists()
+        file = for_whole if whole else for_passages
         if not file.exists():
             good, pool = passages(reference.sample(TRAINING_CHARS)), passages(corpus.sample(TRAINING_CHARS, seed=1))
             if len(good) < 10:
@@ -70,7 +80,7 @@ class Classifier(TextScorer):
                 )
             model = fit(good, pool)
             write_array(file, np.append(model.coef_[0], model.intercept_))
-        ready = self.model_copy()
+        ready = self.model_copy(update={"whole_documents": whole})
         ready._file = str(file)
         return ready
 
@@ -79,4 +89,8 @@ class Classifier(TextScorer):
 
     def score_texts(self, texts: list[str]) -> list[float]:
         weights = _weights(self._file)
-        return list(1 / (1 + np.exp(-(features(texts) @ weights[:-1] + weights[-1]))))
+        cut = [[text] if self.whole_documents else passages([text]) for text in texts]
+        pieces = [piece for own in cut for piece in own]
+        owners, lengths = np.repeat(np.arange(len(cut)), list(map(len, cut))), list(map(len, pieces))
+        odds = features(pieces) @ weights[:-1] + weights[-1]
+        return list(1 / (1 + np.exp(-np.bincount(owners, odds * lengths) / np.bincount(owners, lengths))))

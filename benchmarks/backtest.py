@@ -1,6 +1,6 @@
-"""Backtests on real text at 0.46M parameters and 10M tokens: five pools, each judged by several targets.
+"""Backtests on real text at 0.46M parameters and 10M tokens: nine pools, each judged by several targets.
 
-    python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third tenth mixed]
+    python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third ...] [--map]
 
 DATA is laid out as docs/evidence.md describes. Run again, it resumes. On two cores a pool takes about a quarter of an
 hour for its sweeps, and as long again for each seed. Its rows replace those in results/.
@@ -18,13 +18,12 @@ import keepline
 from keepline.sweep.charts import budget_map, to_png
 
 BUDGET = {"params": 458_752, "tokens": 10_000_000}
-# Tokens, as a multiple of the budget. `mixed` has other sources and another scorer; the rest are of the web pages.
+# Tokens, as a multiple of the budget. docs/evidence.md says what each pool holds.
 POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1, "mixed": 1.0}
 POOLS |= {"qa-whole": None, "qa-equal": 1.0, "qa-third": 1 / 3, "stop-words": 1.0}
 SHARES = ["85%", "70%", "50%", "30%"]
 HELD_OUT_POOLS = ("qa-whole", "qa-equal", "qa-third", "stop-words")
 MAIN_POOLS = ("whole", "equal", "third")
-# The method was developed on these targets, and settled on the web pools. The mixed pool is held out.
 FIRST_TARGETS = ("news", "wikitext", "lambada")
 RESULTS = Path(__file__).with_name("results")
 

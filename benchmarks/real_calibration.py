@@ -4,7 +4,7 @@
 
 Each study has its own random half of web/, and asks two questions: whether a score of pure noise wins, and whether a
 small true gain is found among three such scores. The true filter drops seven pages in ten of the two sources that are
-mostly German, for a gain of about three seed deviations.
+mostly German, for a gain of three to four seed deviations.
 """
 
 import argparse

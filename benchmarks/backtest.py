@@ -100,9 +100,9 @@ def judged_by(config: dict, target: str) -> dict:
     return config | {"eval": {name: config["eval"][name] | {"weight": int(name == target)} for name in names}}
 
 
-def scenario(config: dict, seeds: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+def scenario(config: dict, target: str, seeds: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row for each way to choose, with two more ways to read keepline's own runs; and every run behind them."""
-    result = keepline.backtest(config, f"sweep.backtest_seeds={seeds}")
+    result = keepline.backtest(judged_by(config, target), f"sweep.backtest_seeds={seeds}")
     decision, scores = result.outcome.decision, result.scores
     standing = [one.arm for one in decision.arms if one.arm.id in (decision.pick.id, *decision.tied)]
     picks = {"the proxy's best mean": decision.leader, "the loosest arm not ruled out": standing[0].id}
@@ -110,7 +110,7 @@ def scenario(config: dict, seeds: int) -> tuple[pd.DataFrame, pd.DataFrame]:
         {"method": method, "pick": pick, "regret": scores[pick] - scores[result.best], "flops": decision.flops_spent}
         for method, pick in picks.items()
     ]
-    about = {"best": result.best, "verdict": decision.verdict, "tied": " ".join(decision.tied)}
+    about = {"best": result.best, "verdict": decision.verdict, "tied": " ".join(decision.tied), "target": target}
     runs = pd.concat([result.outcome.trials, pd.read_csv(config["out"] / "backtest.csv")])
     runs["share"] = runs.arm.map({arm.id: arm.share for arm in result.outcome.plan.all_arms})
     return pd.concat([result.table, pd.DataFrame(readings)]).assign(**about), runs
@@ -178,12 +178,9 @@ def main() -> None:
     studies = configs(arguments.data.resolve(), arguments.work.resolve())
     for pool in arguments.pools:
         config = studies[pool]
-        methods, runs = zip(
-            *(scenario(judged_by(config, name), arguments.seeds) for name in config["eval"]), strict=True
-        )
-        picks = pd.concat(one.assign(target=name) for one, name in zip(methods, config["eval"], strict=True))
+        picks, runs = zip(*(scenario(config, name, arguments.seeds) for name in config["eval"]), strict=True)
         distinct = pd.concat(runs).groupby(["trial", "role"], sort=False, as_index=False).first()
-        table = updated("backtest.csv", picks.assign(pool=pool))
+        table = updated("backtest.csv", pd.concat(picks).assign(pool=pool))
         all_runs = updated("backtest_runs.csv", distinct.drop(columns=["trial", "seconds"]).assign(pool=pool))
     print(table.drop(columns="tied").to_string(index=False))
     print_goals(table)

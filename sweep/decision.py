@@ -176,9 +176,10 @@ def decide(
     measured = [top.arms[name] for name in comparison.scores]
     baseline = next((arm for arm in measured if not arm.rule.cut), keeps_most(measured))
     scores = _arm_scores(top, baseline.id)
-    if ladder.lower:
-        scores = _arm_scores(Standing.of(results, ladder.lower, suite), baseline.id) | scores
-    doubts, next_run = find_doubts(results, top, baseline, ladder, budget, own_search)
+    lower = Standing.of(results, ladder.lower, suite) if ladder.lower else None
+    if lower:
+        scores = _arm_scores(lower, baseline.id) | scores
+    doubts, next_run = find_doubts(results, top, lower, baseline, ladder, budget, own_search)
 
     raced = [result.trial.arm for result in results if result.trial.role in DECIDING_ROLES]
     leader, notes = top.arms[comparison.leader], []

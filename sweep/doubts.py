@@ -73,13 +73,18 @@ def _narrow_lead(top: Standing) -> tuple[Arm, str] | None:
 
 
 def find_doubts(
-    results: Sequence[Result], top: Standing, baseline: Arm, ladder: Ladder, budget: Budget, own_search: bool
+    results: Sequence[Result],
+    top: Standing,
+    lower: Standing | None,
+    baseline: Arm,
+    ladder: Ladder,
+    budget: Budget,
+    own_search: bool,
 ) -> tuple[list[str], NextRun | None]:
     comparison, pick = top.comparison, top.pick
     doubts = _about_trials(top, ladder) + (_about_confirmation(top, baseline) if own_search else [])
     contested, settling = [baseline.id, pick.id, *comparison.contenders], ladder.next or ladder.top
-    if ladder.lower:
-        lower = Standing.of(results, ladder.lower, top.suite)
+    if lower:
         doubts += _about_ladder(top, lower, own_search) if top.suite.deciding(lower.results) else []
         contested.append(lower.pick.id)
 

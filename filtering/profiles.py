@@ -130,9 +130,7 @@ def _build(corpus: Corpus, views: Sequence[View], documents: int, fields: Sequen
 def profile(corpus: Corpus, views: Sequence[View], documents: int, fields: Sequence[str]) -> pa.Table:
     """A row for each sampled document, with its `shard` and `row`. Columns named `by:...` sort it into groups."""
     shards = [shard.fingerprint for shard in corpus.shards]
-    key = digest(
-        shards, corpus.reading.model_dump(exclude={"path"}), corpus.document_share, corpus.seed, documents, fields
-    )
+    key = digest(shards, corpus.reading.identity, corpus.document_share, corpus.seed, documents, fields)
     path = corpus.cache / "profiles" / f"{key}.parquet"
     if not path.exists():
         with atomic(path) as partial_path:

@@ -88,3 +88,8 @@ class Reading(Settings):
     source_field: str | None = None
     id_field: str = "id"
     skip_bad_records: bool = False
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that decides what is read from a given file. It is part of the key of every stored table."""
+        return self.model_dump(exclude={"path"})

@@ -124,7 +124,7 @@ def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Sc
     """For each shard, the table of each prepared scorer. Only missing tables are computed, in one pass."""
     common = (
         CACHE_VERSION,
-        corpus.reading.model_dump(exclude={"path"}),
+        corpus.reading.identity,
         tokenizer and Path(tokenizer).name,
         (corpus.document_share, corpus.seed) if corpus.document_share < 1 else None,
     )

@@ -10,25 +10,18 @@ import numpy as np
 
 from keepline.filtering.documents import Batch, batch_of, read_blocks
 from keepline.filtering.encoders import load_encoder
-from keepline.filtering.fields import ABSENT, column
-from keepline.filtering.formats.base import Block, Shard, Wanted
+from keepline.filtering.formats.base import Wanted
+from keepline.filtering.keep_list import id_lines
 from keepline.filtering.rules import Cut, Rule, Tier
 from keepline.filtering.staging import texts_after_dedup
 from keepline.filtering.store import filling, read_json, remove, write_json
 from keepline.filtering.tier_files import TierFiles
-from keepline.filtering.token_files import TokenFormat
+from keepline.filtering.token_files import Tokens
 from keepline.filtering.views import Columns, View
 
 # Receipts and half-written files live here. Loaders skip a folder whose name starts with a dot.
 WORK = ".keepline"
 ID_PARTS = f"{WORK}/ids"
-
-
-@dataclass(frozen=True)
-class Tokens:
-    layout: TokenFormat
-    tokenizer: str
-    end_token: int
 
 
 @dataclass(frozen=True)
@@ -65,17 +58,6 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _id_lines(shard: Shard, block: Block, indices: list[int], id_field: str) -> bytes:
-    """One id a line: bare where that is unambiguous, otherwise as JSON. A record without one is named by its place."""
-    records: Any = block.records if indices else []
-    lines = []
-    for at, value in zip(indices, column([records[at] for at in indices], id_field), strict=True):
-        text = f"{shard.name}:{block.places[at]}" if value is ABSENT or value is None else str(value)
-        bare = text.isprintable() and text == text.strip() and not text.startswith('"') and text
-        lines.append(f"{bare or json.dumps(text)}\n")
-    return "".join(lines).encode()
-
-
 def _cut_lines(batch: Batch, columns: Columns, indices: list[int]) -> bytes:
     lines = []
     for at in indices:
@@ -98,7 +80,7 @@ def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.nda
     for start, block in read_blocks(view.shard, Wanted(view.reading.text_field)):
         here = tiers[start : start + len(block)]
         kept = np.flatnonzero(here == Tier.KEPT).tolist()
-        ids.write(_id_lines(view.shard, block, kept, view.reading.id_field))
+        ids.write(id_lines(view.shard, block, kept, view.reading.id_field))
         if job.ids_only:
             continue
         edited: dict[int, str] = {}

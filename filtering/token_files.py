@@ -1,9 +1,17 @@
 """Token files that trainers read. A new format is a subclass and a line in TOKEN_FORMATS."""
 
 import struct
+from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
+
+from keepline.filtering.corpus import Corpus
+from keepline.filtering.errors import InputError
+from keepline.filtering.store import place, read_json
+from keepline.filtering.tokenizer_files import TokenizerSettings
+
+END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
 
 class TokenFormat:
@@ -33,3 +41,22 @@ class Megatron(TokenFormat):
 
 
 TOKEN_FORMATS: dict[str, type[TokenFormat]] = {"nanogpt": TokenFormat, "megatron": Megatron}
+
+
+@dataclass(frozen=True)
+class Tokens:
+    layout: TokenFormat
+    tokenizer: str
+    end_token: int
+
+
+def token_files(corpus: Corpus, settings: TokenizerSettings, layout: str, end_token: str | None) -> Tokens:
+    tokenizer = corpus.tokenizer(settings)
+    spec = read_json(place(tokenizer))
+    entries = spec["model"]["vocab"]
+    vocab = entries if isinstance(entries, dict) else {entry[0]: index for index, entry in enumerate(entries)}
+    vocab |= {token["content"]: token["id"] for token in spec["added_tokens"]}
+    end = next((token for token in ([end_token] if end_token else END_TOKENS) if token in vocab), None)
+    if end is None:
+        raise InputError("set export.end_token to the token of this tokenizer that ends a document")
+    return Tokens(TOKEN_FORMATS[layout](max(vocab.values()) + 1), tokenizer, vocab[end])

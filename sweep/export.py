@@ -9,9 +9,9 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.errors import InputError
 from keepline.filtering.export_folder import write_export
 from keepline.filtering.rules import Cut, Rule
-from keepline.filtering.store import digest, place, read_json
-from keepline.filtering.tiering import Tiering, Tokens
-from keepline.filtering.token_files import TOKEN_FORMATS
+from keepline.filtering.store import digest, place
+from keepline.filtering.tiering import Tiering
+from keepline.filtering.token_files import token_files
 from keepline.sweep.evaluations import load_evaluation
 from keepline.sweep.plan import Plan, make_plan
 from keepline.sweep.progress import log
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 EXPORT_FORMAT = 1
-END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
 
 @dataclass(frozen=True)
@@ -72,22 +71,6 @@ def _lower_cuts(plan: Plan, rule: Rule) -> tuple[Cut, ...]:
     return tuple(arm.rule.cut for arm in sorted(arms, key=lambda arm: arm.unique_tokens) if arm.rule.cut)
 
 
-def _tokens(scored: Scored) -> Tokens | None:
-    settings = scored.config.export
-    if not settings.tokens:
-        return None
-    spec = read_json(place(scored.tokenizer))
-    entries = spec["model"]["vocab"]
-    vocab = entries if isinstance(entries, dict) else {entry[0]: index for index, entry in enumerate(entries)}
-    vocab |= {token["content"]: token["id"] for token in spec["added_tokens"]}
-    end = next(
-        (token for token in ([settings.end_token] if settings.end_token else END_TOKENS) if token in vocab), None
-    )
-    if end is None:
-        raise InputError("set export.end_token to the token of this tokenizer that ends a document")
-    return Tokens(TOKEN_FORMATS[settings.tokens](max(vocab.values()) + 1), scored.tokenizer, vocab[end])
-
-
 def _whole_corpus(scored: Scored) -> Scored:
     """The pool, scored by the tokenizer and scorers that the study froze."""
     settings = scored.config.corpus
@@ -106,7 +89,9 @@ def export_study(session: Session) -> Export:
             raise InputError("export.path must be a folder outside the corpus")
     plan = make_plan(config, study, session.workers)
     name, rule, notes = _chosen(plan, study)
-    job = Tiering(rule, _lower_cuts(plan, rule), _tokens(plan.scored), config.export.ids_only, folder)
+    layout, corpus = config.export.tokens, plan.scored.corpus
+    tokens = token_files(corpus, config.tokenizer, layout, config.export.end_token) if layout else None
+    job = Tiering(rule, _lower_cuts(plan, rule), tokens, config.export.ids_only, folder)
 
     evaluations = [load_evaluation(name, settings) for name, settings in config.eval.items()]
     sets = sorted({overlap.save_ngrams(one.documents, study.storage) for one in evaluations if one.documents})

@@ -1,12 +1,12 @@
 """A corpus opened for one study: its shards, where its caches live, and the tokenizers drawn from it."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -17,7 +17,7 @@ from keepline.filtering.formats.base import Shard
 from keepline.filtering.sampling import sample_texts
 from keepline.filtering.settings import Reading
 from keepline.filtering.shards import Listing, fingerprinted, list_shards
-from keepline.filtering.store import digest, write_text
+from keepline.filtering.store import digest, read_json, write_json
 from keepline.filtering.tokenizer_files import FIT_CHARS, TokenizerSettings
 from keepline.filtering.workers import LocalWorkers, Workers
 
@@ -39,7 +39,15 @@ class Corpus:
     seed: int = 0
 
     @classmethod
-    def open(cls, reading: Reading, storage: Path, workers: Workers, sample: float = 1.0, seed: int = 0) -> "Corpus":
+    def open(
+        cls,
+        reading: Reading,
+        storage: Path,
+        workers: Workers,
+        sample: float = 1.0,
+        seed: int = 0,
+        leave_out: Sequence[str] = (),
+    ) -> "Corpus":
         listing = list_shards(reading)
         whole = max(1, listing.size)
         if sample < 1:
@@ -77,12 +85,12 @@ class Corpus:
         prints = fingerprints(files, self.cache, LocalWorkers())
         return digest([(os.path.relpath(file, path), prints[file]) for file in files])
 
-    def remembered(self, key: str, make: Callable[[], str]) -> str:
-        """The text that `make` gave the first time that this study asked for `key`."""
-        note = self.cache / "notes" / key
+    def remembered(self, key: str, make: Callable[[], Any]) -> Any:
+        """The JSON value that `make` gave the first time that this study asked for `key`."""
+        note = self.cache / "notes" / f"{key}.json"
         if not note.exists():
-            write_text(note, make())
-        return note.read_text(encoding="utf-8")
+            write_json(note, make())
+        return read_json(note)
 
     def _freeze(self, tokenizer: Tokenizer) -> str:
         return Path(tokenizer_files.freeze(tokenizer.to_str(), self.storage / "tokenizers")).name
@@ -101,11 +109,10 @@ class Corpus:
         return str(self.storage / "tokenizers" / self.remembered(key, make))
 
     def tokenizers_by_source(self, settings: TokenizerSettings) -> dict[str, str]:
-        def make() -> str:
+        def make() -> dict[str, str]:
             samples = sample_texts(self.listing, self.reading, FIT_CHARS // 4, self.workers, by_source=True)
-            fitted = {source: self._freeze(tokenizer_files.fit(settings, texts)) for source, texts in samples.items()}
-            return json.dumps(fitted)
+            return {source: self._freeze(tokenizer_files.fit(settings, texts)) for source, texts in samples.items()}
 
         key = digest("tokenizers", self.key, self.reading.source_field, settings.model_dump())
-        files = json.loads(self.remembered(key, make))
+        files = self.remembered(key, make)
         return {source: str(self.storage / "tokenizers" / name) for source, name in files.items()}

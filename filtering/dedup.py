@@ -1,7 +1,10 @@
-"""Exact, near and substring deduplication. Which copy stays never depends on file order or sharding."""
+"""Exact, near and substring deduplication.
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+The copy that stays is one that the filter passes, if there is one. It never depends on file order or sharding.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -13,10 +16,10 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import Batch, read_documents
 from keepline.filtering.encoders import load_encoder
 from keepline.filtering.lanes import Lane, fill
-from keepline.filtering.ngrams import Words, scramble, shingles, split_words
+from keepline.filtering.ngrams import Words, matching_words, scramble, shingles
 from keepline.filtering.repeats import Keyed, find_repeats
-from keepline.filtering.rules import Rule, Tier
-from keepline.filtering.store import digest, read_array, write_array
+from keepline.filtering.rules import Cut, Rule, Tier
+from keepline.filtering.store import read_array, write_array
 from keepline.filtering.views import CUT_FIELDS, Columns, View, without
 
 # Cited: FineWeb's MinHash settings, which catch 77% of pairs at a similarity of 0.8 and nearly all at 0.9.
@@ -25,33 +28,57 @@ SUBSTRING_WORDS = 50  # after Lee et al. 2022, who cut repeats of 50 tokens
 _WORD_BITS = 28  # a place is a row and a word; no record may hold more words than this many bits count
 
 
-def _exact_keys(higher_is_better: bool, view: View, lane: Lane) -> Iterator[Keyed]:
-    """Copies of a text can carry different stored scores. The best one stays, as if filtering came first."""
+_EXACT = Rule(dedup="exact")
+
+
+@dataclass(frozen=True)
+class Preference:
+    """Which copy stays: one free of evaluation text, then one that passes `fixed` and `cut`, then the best scored."""
+
+    cut: Cut
+    higher_is_better: bool
+    fixed: tuple[Cut, ...] = ()
+
+    @classmethod
+    def of(cls, cut: Cut, higher_is_better: bool, fixed: tuple[Cut, ...]) -> "Preference":
+        """The best-scored copy passes a threshold if any does, so all thresholds of a scorer share one preference."""
+        if cut.by_source or (cut.low is None) == (cut.high is None):
+            return cls(cut, higher_is_better, fixed)
+        return cls(replace(cut, low=None, high=None), cut.high is None, fixed)
+
+    def order(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+        """Each record's tier and its rank within that; lower is better."""
+        tiers = columns.tiers(Rule(self.cut, "none", self.fixed))
+        tiers[columns.overlapping] += len(Tier)
+        ranks = columns.get("score", self.cut.scorer).astype(float) * (-1 if self.higher_is_better else 1)
+        source_ids, names = columns.sources
+        ranks[np.isnan(ranks) | np.isin(names, self.cut.exempt)[source_ids]] = -np.inf
+        return tiers, ranks
+
+
+def _exact_keys(preference: Preference, view: View, lane: Lane) -> Iterator[Keyed]:
     columns = Columns(view)
-    rows = np.flatnonzero(columns.get("status") == 0)
-    scores = columns.get("score")[rows]
     source_ids, names = columns.sources
-    source_hashes = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in names], np.uint64)
-    rank = -scores if higher_is_better else scores
-    yield Keyed(
-        columns.get("hash_high")[rows], columns.get("hash_low")[rows], rank, source_hashes[source_ids[rows]], rows
-    )
+    sources = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in names], np.uint64)[source_ids]
+    rows = np.flatnonzero(columns.get("status") == 0)
+    entries = columns.get("hash_high"), columns.get("hash_low"), *preference.order(columns), sources
+    yield Keyed._make([*(column[rows] for column in entries), rows])
 
 
-def _distinct_words(view: View, lane: Lane, exact: bool) -> Iterator[tuple[Batch, np.ndarray, np.ndarray, Words]]:
-    """For each batch, the rows that exact deduplication left, their content hashes and their words."""
-    columns = Columns(view)
-    distinct = columns.tiers(Rule()) == Tier.KEPT
-    for batch in read_documents(view.shard, view.reading, (), lane):
+def _distinct_words(columns: Columns, lane: Lane, exact: bool) -> Iterator[tuple[Batch, np.ndarray, Words]]:
+    """For each batch, the rows that exact deduplication left, and their words."""
+    distinct = columns.tiers(_EXACT) == Tier.KEPT
+    for batch in read_documents(columns.view.shard, columns.view.reading, (), lane):
         chosen = distinct[batch.rows]
-        rows = batch.start + np.flatnonzero(chosen)
-        yield batch, rows, columns.get("hash_high")[rows], split_words(list(compress(batch.texts, chosen)), exact)
+        yield batch, batch.start + np.flatnonzero(chosen), matching_words(list(compress(batch.texts, chosen)), exact)
 
 
-def _band_keys(view: View, lane: Lane) -> Iterator[Keyed]:
+def _band_keys(preference: Preference, view: View, lane: Lane) -> Iterator[Keyed]:
     from rensa import RMinHash
 
-    for _, rows, hashes, words in _distinct_words(view, lane, exact=False):
+    columns = Columns(view)
+    (tiers, ranks), hashes = preference.order(columns), columns.get("hash_high")
+    for _, rows, words in _distinct_words(columns, lane, exact=False):
         flat, offsets = shingles(words)
         long_enough = np.diff(offsets) > 0
         if not long_enough.any():
@@ -61,17 +88,19 @@ def _band_keys(view: View, lane: Lane) -> Iterator[Keyed]:
         keys = np.broadcast_to(np.arange(BANDS, dtype=np.uint64), signatures.shape[:2])
         for row in range(BAND_ROWS):
             keys = scramble(scramble(keys) + signatures[:, :, row])
-        rows, hashes = np.repeat(rows[long_enough], BANDS), np.repeat(hashes[long_enough], BANDS)
-        yield Keyed(keys.ravel(), np.zeros(len(rows), np.uint64), np.zeros(len(rows)), hashes, rows)
+        rows = np.repeat(rows[long_enough], BANDS)
+        yield Keyed(keys.ravel(), np.zeros(len(rows), np.uint64), tiers[rows], ranks[rows], hashes[rows], rows)
 
 
-def _window_keys(view: View, lane: Lane) -> Iterator[Keyed]:
-    for _, rows, hashes, words in _distinct_words(view, lane, exact=True):
+def _window_keys(preference: Preference, view: View, lane: Lane) -> Iterator[Keyed]:
+    columns = Columns(view)
+    (tiers, ranks), hashes = preference.order(columns), columns.get("hash_high")
+    for _, rows, words in _distinct_words(columns, lane, exact=True):
         keys, first = words.ngrams(SUBSTRING_WORDS)
         owner = words.documents[first]
-        within = first - (np.cumsum(words.counts) - words.counts)[owner]
-        places = rows[owner] << _WORD_BITS | within
-        yield Keyed(scramble(keys), words.hashes[first], np.zeros(len(keys)), hashes[owner], places)
+        within, rows = first - (np.cumsum(words.counts) - words.counts)[owner], rows[owner]
+        places = rows << _WORD_BITS | within
+        yield Keyed(scramble(keys), words.hashes[first], tiers[rows], ranks[rows], hashes[rows], places)
 
 
 def _cut_windows(tokenizer: str, task: tuple[View, Path], lane: Lane, targets: dict[str, Path]) -> None:
@@ -80,16 +109,16 @@ def _cut_windows(tokenizer: str, task: tuple[View, Path], lane: Lane, targets: d
     places = read_array(repeats)
     place_rows = places >> _WORD_BITS
     cuts = []
-    for batch, rows, _, words in _distinct_words(view, lane, exact=True):
-        first_word = np.cumsum(words.counts) - words.counts
+    for batch, rows, words in _distinct_words(Columns(view), lane, exact=True):
+        first_word, window_ends = np.cumsum(words.counts) - words.counts, words.lasts(SUBSTRING_WORDS)
         firsts, lasts = np.searchsorted(place_rows, [rows, rows + 1])
         edited, lefts = [], []
         for document in np.flatnonzero(lasts > firsts):
             row, here = rows[document], places[firsts[document] : lasts[document]]
             windows = first_word[document] + (here & (1 << _WORD_BITS) - 1)
-            breaks = np.flatnonzero(np.diff(windows) > SUBSTRING_WORDS)
+            breaks = np.flatnonzero(windows[1:] > window_ends[windows[:-1]] + 1)
             starts = words.starts[windows[np.r_[0, breaks + 1]]]
-            ends = words.ends[windows[np.r_[breaks, -1]] + SUBSTRING_WORDS - 1]
+            ends = words.ends[window_ends[windows[np.r_[breaks, -1]]]]
             ranges = list(zip(starts.tolist(), ends.tolist(), strict=True))
             left = without(batch.encoded[row - batch.start], ranges)
             edited.append((row, ranges))
@@ -109,29 +138,20 @@ def _size(view: View) -> tuple[int, int]:
 
 
 def deduplicate(
-    corpus: Corpus, views: Sequence[View], kinds: Collection[str], tokenizer: str, higher_is_better: bool
-) -> list[View]:
-    """`views` with the tables of each kind of deduplication. The near and substring kinds build on the exact one."""
-    first_tables = [next(iter(view.scores.values())).parts[-2:] for view in views]
-    folder = corpus.cache / "duplicates" / digest(first_tables, higher_is_better)
+    corpus: Corpus, views: Sequence[View], kind: str, preference: Preference, tokenizer: str, folder: Path
+) -> None:
+    """Fill `folder` with the tables of one kind of deduplication. The other kinds build on the exact one."""
     workers, shards = corpus.workers, corpus.shards
-    sizes = corpus.remembered(f"size-{folder.name}", lambda: str(np.sum(list(workers.map(_size, views)), 0).tolist()))
-    records, chars = map(int, sizes.strip("[]").split(","))
-
-    def attach(kind: str, paths: list[Path]) -> list[View]:
-        return [
-            replace(view, duplicates={**view.duplicates, kind: path}) for view, path in zip(views, paths, strict=True)
-        ]
-
-    views = attach(
-        "exact", find_repeats(partial(_exact_keys, higher_is_better), views, records, folder / "exact", workers)
+    records, chars = corpus.remembered(
+        f"size-{folder.name}", lambda: np.sum(list(workers.map(_size, views)), 0).tolist()
     )
-    if "near" in kinds:
-        views = attach("near", find_repeats(_band_keys, views, records * BANDS, folder / "near", workers, shards))
-    if "substring" in kinds:
-        windows = find_repeats(_window_keys, views, chars // 5, folder / "windows", workers, shards)
-        targets = [folder / "substring" / path.name for path in windows]
-        tasks, cuts = list(zip(views, windows, strict=True)), [{"cuts": target} for target in targets]
-        fill(workers, partial(_cut_windows, tokenizer), _join_cuts, shards, tasks, cuts)
-        views = attach("substring", targets)
-    return list(views)
+    find_repeats(partial(_exact_keys, preference), views, records, folder / "exact", workers)
+    if kind == "exact":
+        return
+    views = [replace(view, duplicates={repr(_EXACT): folder}) for view in views]
+    if kind == "near":
+        find_repeats(partial(_band_keys, preference), views, records * BANDS, folder / "near", workers, shards)
+        return
+    windows = find_repeats(partial(_window_keys, preference), views, chars // 5, folder / "windows", workers, shards)
+    tasks, cuts = list(zip(views, windows, strict=True)), [{"cuts": folder / kind / path.name} for path in windows]
+    fill(workers, partial(_cut_windows, tokenizer), _join_cuts, shards, tasks, cuts)

@@ -1,15 +1,25 @@
 """The one error that means the user's input needs mending, and how user text is made safe to show."""
 
+import os
 import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]+@|(?<=://)[^/\s:@]+:(?!\d+(?:/|$))[^\s@]+@")
-_QUERY = re.compile(r"(://[^\s?#]+\?)[^\s'\"=]+=[^\s'\"]*")
+_QUERY = re.compile(r"(https?://[^\s?#]+[?#]|://[^\s?#]+\?(?=[^\s'\"=]+=))[^\s'\"]+", re.I)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def redact(text: str) -> str:
     """`text` without the credentials that a URL in it may carry."""
     return _QUERY.sub(r"\1***", _USERINFO.sub("***@", text))
+
+
+def program_name(command: Sequence[str]) -> str:
+    """All of a command that is known to hold no secret."""
+    name = os.path.basename(command[0])
+    return name if re.fullmatch(r"[\w.+-]+", name) and not re.search(r"[\s=]", command[0]) else "..."
 
 
 def printable(text: str) -> str:
@@ -22,3 +32,14 @@ class InputError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(redact(message)))
+
+
+class Damaged(InputError):
+    """A file that keepline wrote cannot be read back."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is damaged; restore it, or delete it and run the same command")
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Damaged, (self.path,)

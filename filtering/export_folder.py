@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keepline.filtering.errors import InputError
 from keepline.filtering.store import filling, move, place, read_json, remote, remove, write_json
@@ -24,7 +24,7 @@ from keepline.filtering.tiering import (
 from keepline.filtering.views import View
 from keepline.filtering.workers import Workers
 
-MANIFEST, KEEP_LIST = "manifest.json", "keep_ids.txt"
+MANIFEST, KEEP_LIST, MARK = "manifest.json", "keep_ids.txt", f"{WORK}/export.json"
 # Files of the whole export, such as the manifest, are on the receipt with this number.
 WHOLE = -1
 
@@ -57,13 +57,50 @@ def _withdraw(folder: Path, receipt: Path) -> None:
                 (folder / parent).rmdir()
 
 
-def _claim(folder: Path, key: str, workers: Workers) -> None:
-    """Take an empty folder, go on in one of this same export, or clear one of an earlier export of ours."""
-    mark = folder / WORK / "export.json"
-    if not mark.exists():
+class Mark(NamedTuple):
+    """Whose export a folder holds. `key` changes with anything that changes its files."""
+
+    study: str
+    key: str
+    arm: str
+    ids_only: bool
+
+
+def _mark_in(folder: Path) -> Mark | None:
+    """Format 1 of a study left only the key."""
+    if not (file := folder / MARK).exists():
+        return None
+    return Mark(*stored) if isinstance(stored := read_json(file), list) else Mark("", stored, "", False)
+
+
+def name_owner(folder: Path, study: str) -> None:
+    """Give an export that names no study to this one."""
+    if (mark := _mark_in(folder)) and not mark.study:
+        manifest: Any = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {"arm": "", "files": {}}
+        write_json(folder / MARK, Mark(study, mark.key, manifest["arm"], list(manifest["files"]) == [KEEP_LIST]))
+
+
+def check_folder(folder: Path, study: str, ids_only: bool) -> Mark | None:
+    """Refuse a folder unless it is empty or holds an export of this study, whose mark is returned."""
+    elsewhere = "set export.path to another folder"
+    for parent in (folder if remote(folder) else folder.resolve()).parents:
+        if (parent / MARK).exists():
+            raise InputError(f"{folder} lies within the export in {parent}; {elsewhere}")
+    if not (mark := _mark_in(folder)):
         if folder.exists() and (not folder.is_dir() or any(path.name != WORK for path in folder.iterdir())):
-            raise InputError(f"{folder} holds files that keepline did not write; move them, or set export.path")
-    elif read_json(mark) != key:
+            raise InputError(f"{folder} holds files that keepline did not write; move them, or {elsewhere}")
+    elif mark.study != study:
+        whose = "another study" if mark.study else "keepline 0.4 or earlier, which may be another study's"
+        raise InputError(f"{folder} holds an export of {whose}; delete it, or {elsewhere}")
+    elif ids_only and not mark.ids_only:
+        raise InputError(f"{folder} holds tiers, which a keep-list alone would replace; delete it, or {elsewhere}")
+    return mark
+
+
+def claim_folder(folder: Path, mark: Mark, workers: Workers) -> str | None:
+    """Take an empty folder, go on in one of this same export, or clear an earlier one and return its arm."""
+    earlier = check_folder(folder, mark.study, mark.ids_only)
+    if earlier and earlier != mark:
         receipts = list((folder / WORK / "receipts").glob("*.json"))
         list(workers.map(partial(_check_unchanged, folder), receipts))
         # The manifest goes first, so that what is left never looks whole.
@@ -71,7 +108,8 @@ def _claim(folder: Path, key: str, workers: Workers) -> None:
             _withdraw(folder, receipt)
         for part in ("receipts", "pending"):
             remove(folder / WORK / part)
-    write_json(mark, key)
+    write_json(folder / MARK, mark)
+    return earlier.arm if earlier and earlier != mark else None
 
 
 def _place(folder: Path, index: int) -> bool:
@@ -127,11 +165,8 @@ def _finish(job: Tiering, about: Mapping[str, Any], shards: int) -> dict[str, An
     return manifest
 
 
-def write_export(
-    job: Tiering, views: Sequence[View], key: str, about: Mapping[str, Any], workers: Workers
-) -> dict[str, Any]:
+def write_export(job: Tiering, views: Sequence[View], about: Mapping[str, Any], workers: Workers) -> dict[str, Any]:
     """Export every shard that is not there yet, and return the manifest, which is written last."""
-    _claim(job.folder, key, workers)
     tasks = sorted(enumerate(views), key=lambda task: -task[1].shard.size)
     list(workers.scan(partial(_tier_and_place, job), tasks, sum(view.shard.size for view in views)))
     # The keep-list has a line for each document, so a worker puts it together.

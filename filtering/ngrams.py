@@ -1,7 +1,9 @@
 """Hashes of words and runs of words, for whole batches at once. Overlap, MinHash and substrings all use them."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,26 @@ _SPACE = np.zeros(256, bool)
 _SPACE[list(b" \t\n\r\f\v")] = True
 _WORD = np.array([chr(byte).isalnum() or byte >= 0x80 for byte in range(256)])
 _PREFIX_MASKS = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+_WHOLE = 12  # a word's size, so that a half, a third and a quarter of one are whole numbers
+
+
+def _letter_sizes(letters_per_word: Mapping[tuple[int, int], int]) -> NDArray[np.uint8]:
+    sizes = np.zeros(2**16, np.uint8)
+    for (first, last), letters in letters_per_word.items():
+        sizes[first : last + 1] = _WHOLE // letters
+    return sizes
+
+
+_CJK_CHARACTERS = _letter_sizes({(0x3000, 0x9FFF): 1})
+# Chosen: about how many letters make a word in each script that is written without spaces.
+_UNSPACED = _letter_sizes(
+    {
+        (0x0E00, 0x109F): 4,  # Thai, Lao, Tibetan, Burmese
+        (0x1780, 0x17FF): 4,  # Khmer
+        (0x3000, 0x33FF): 3,  # kana
+        (0x3400, 0x9FFF): 2,  # Chinese characters
+    }
+)
 
 
 def scramble(values: Hashes) -> Hashes:
@@ -23,29 +45,62 @@ def scramble(values: Hashes) -> Hashes:
     return values ^ (values >> np.uint64(33))
 
 
+def _powers(base: int, count: int) -> Hashes:
+    return np.asarray(np.cumprod(np.broadcast_to(np.uint64(base), count)), np.uint64)
+
+
 @dataclass(frozen=True)
 class Words:
-    """The words of a batch in order. `starts` and `ends` are byte offsets within each word's document."""
+    """The words of a batch in order. `starts` and `ends` are byte offsets within each word's document.
+
+    In a script without spaces each letter stands here as a word, and `sizes` says how much of one it counts for.
+    """
 
     hashes: Hashes
     documents: Positions
     starts: Positions
     ends: Positions
     counts: Positions
+    sizes: NDArray[np.uint8]
+
+    @cached_property
+    def shares(self) -> NDArray[np.float64]:
+        return self.sizes / _WHOLE
+
+    @cached_property
+    def lengths(self) -> NDArray[np.float64]:
+        """Of each document, in words."""
+        return np.asarray(np.bincount(self.documents, self.sizes, len(self.counts)) / _WHOLE)
+
+    def lasts(self, n: int) -> Positions:
+        """For each word, the last one of the run of `n` words that it starts. That may lie beyond its document."""
+        lasts = np.arange(n - 1, len(self.sizes) + n - 1)
+        if (letters := np.flatnonzero(self.sizes < _WHOLE)).size:
+            near = slice(max(0, letters[0] - n), letters[-1] + 1)
+            through = np.cumsum(self.sizes, dtype=np.int64)
+            lasts[near] = np.searchsorted(through, through[near] - self.sizes[near] + n * _WHOLE)
+        return lasts
+
+    @cached_property
+    def _sums(self) -> tuple[Hashes, Hashes]:
+        """A run's hash is a polynomial in its words, which is the difference of two of these sums, scaled."""
+        terms = self.hashes * _powers(pow(_MULTIPLIER, -1, 2**64), len(self.hashes))
+        return np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)]), _powers(_MULTIPLIER, len(terms))
+
+    def _runs(self, first: Positions, last: Positions) -> tuple[Hashes, Positions]:
+        sums, scales = self._sums
+        return (sums[1:].take(last) - sums.take(first)) * scales.take(last), first
 
     def ngrams(self, n: int) -> tuple[Hashes, Positions]:
         """The hash of each run of `n` words within one document, and the index of its first word."""
-        if len(self.hashes) < n:
-            return np.empty(0, np.uint64), np.empty(0, np.int64)
-        runs, length = self.hashes, 1
-        for bit in bin(n)[3:]:  # double the run for each binary digit of n, and add a word for each 1
-            runs = runs[:-length] * np.uint64(pow(_MULTIPLIER, length, 2**64)) + runs[length:]
-            length *= 2
-            if bit == "1":
-                runs = runs[:-1] * np.uint64(_MULTIPLIER) + self.hashes[length:]
-                length += 1
-        first = np.flatnonzero(self.documents[: len(runs)] == self.documents[n - 1 :])
-        return runs[first], first
+        lasts = self.lasts(n)
+        first = np.flatnonzero(lasts < np.repeat(np.cumsum(self.counts), self.counts))
+        return self._runs(first, lasts.take(first))
+
+    def shorter_than(self, n: int) -> tuple[Hashes, Positions]:
+        """The same for each whole document that has some words, but fewer than `n`."""
+        short, stops = (self.counts > 0) & (self.lengths < n), np.cumsum(self.counts)
+        return self._runs((stops - self.counts)[short], stops[short] - 1)
 
 
 def _hash_spans(buffer: bytes, starts: Positions, ends: Positions) -> Hashes:
@@ -64,11 +119,7 @@ def _hash_spans(buffer: bytes, starts: Positions, ends: Positions) -> Hashes:
     return scramble(hashes)
 
 
-def split_words(texts: Sequence[str], exact: bool = False) -> Words:
-    """Words without case or punctuation, or, if `exact`, whatever stands between white space.
-
-    Chinese and Japanese are written without spaces, so each of their characters is a word.
-    """
+def _split(texts: Sequence[str], exact: bool, letter_sizes: NDArray[np.uint8]) -> Words:
     encoded = [(text if exact else text.lower()).encode(errors="replace") for text in texts]
     buffer = b" ".join([b"", *encoded, b" " * 8])
     data = np.frombuffer(buffer, np.uint8)
@@ -79,9 +130,12 @@ def split_words(texts: Sequence[str], exact: bool = False) -> Words:
         # Latin-1 signs, general punctuation and symbols, and CJK punctuation.
         signs = leads[(first == 0xC2) | (first == 0xE2) | ((first == 0xE3) & (second == 0x80))]
         inside[signs] = inside[signs + 1] = inside[signs[data[signs] != 0xC2] + 2] = False
-    ideographs = leads[(first >= 0xE3) & (first <= 0xE9)]
+    wide = leads[(first & 0xF0) == 0xE0]
+    points = (data[wide] & 15).astype(np.uint16) << 12 | (data[wide + 1] & 63).astype(np.uint16) << 6
+    wide_sizes = letter_sizes[points | data[wide + 2] & 63] * inside[wide]
+    letters = wide[wide_sizes > 0]
     joined = inside[1:] & inside[:-1]
-    joined[ideographs - 1] = joined[ideographs + 2] = False
+    joined[letters - 1] = joined[letters + 2] = False
     starts = np.flatnonzero(inside[1:] & ~joined) + 1
     ends = np.flatnonzero(inside[:-1] & ~joined) + 1
 
@@ -89,7 +143,25 @@ def split_words(texts: Sequence[str], exact: bool = False) -> Words:
     counts = np.diff(np.searchsorted(starts, bounds))
     documents = np.repeat(np.arange(len(encoded)), counts)
     base = bounds[documents]
-    return Words(_hash_spans(buffer, starts, ends), documents, starts - base, ends - base, counts)
+    sizes = np.full(len(starts), _WHOLE, np.uint8)
+    sizes[np.searchsorted(starts, letters)] = wide_sizes[wide_sizes > 0]
+    return Words(_hash_spans(buffer, starts, ends), documents, starts - base, ends - base, counts, sizes)
+
+
+def split_words(texts: Sequence[str]) -> Words:
+    """Words without case or punctuation, with each Chinese or Japanese character as one.
+
+    Stored classifiers and the order of a trial's text rest on exactly this.
+    """
+    return _split(texts, False, _CJK_CHARACTERS)
+
+
+def matching_words(texts: Sequence[str], exact: bool = False) -> Words:
+    """Words by which two texts are compared, so that a run of them means about as much in any script.
+
+    Case, punctuation and Unicode normal form are ignored. If `exact`, a word is whatever stands between white space.
+    """
+    return _split(texts if exact else [unicodedata.normalize("NFKC", text) for text in texts], exact, _UNSPACED)
 
 
 def shingles(words: Words, n: int = 5) -> tuple[Hashes, Positions]:
@@ -97,5 +169,5 @@ def shingles(words: Words, n: int = 5) -> tuple[Hashes, Positions]:
 
     A document that is too short for one gets none.
     """
-    hashes, _ = words.ngrams(n)
-    return scramble(hashes), np.concatenate([[0], np.cumsum(np.maximum(words.counts - n + 1, 0))])
+    hashes, first = words.ngrams(n)
+    return scramble(hashes), np.searchsorted(first, np.concatenate([[0], np.cumsum(words.counts)]))

@@ -1,4 +1,8 @@
-"""Training documents that share a run of words with an evaluation set."""
+"""Find the documents that hold an evaluation's text.
+
+A document overlaps if it holds most of an item, or shares a long run of words with one. A run that several other
+documents have too is boilerplate, such as a notice about cookies, and does not count.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,118 +10,99 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import read_documents
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.item_index import Guarded, ItemIndex, is_enough, item_runs
 from keepline.filtering.lanes import Lane, fill
-from keepline.filtering.ngrams import Hashes, Positions, split_words
+from keepline.filtering.ngrams import Hashes, Positions, matching_words
 from keepline.filtering.settings import Reading
-from keepline.filtering.store import digest, read_arrays, write_arrays
+from keepline.filtering.store import digest, read_array, read_arrays, write_array, write_arrays
+from keepline.filtering.tables import content_hashes
 
-# Cited: GPT-3 matched 13 words, and 8 for short items. Fewer words than that match by chance.
-LONG, SHORT = 13, 8
-_SIEVE_BITS = 25
-
-
-def item_ngrams(items: Sequence[str]) -> dict[int, tuple[Hashes, Positions]]:
-    """By run length: the hashes that identify evaluation items, and the item that each came from."""
-    words = split_words(items)
-    found = {}
-    for n in (LONG, SHORT):
-        hashes, first = words.ngrams(n)
-        owners = words.documents[first]
-        wanted = (words.counts[owners] >= LONG) == (n == LONG)
-        found[n] = hashes[wanted], owners[wanted]
-    return found
-
-
-def _saved(storage: Path, key: str) -> Path:
-    return storage / "overlap" / f"{key}.npz"
-
-
-def save_ngrams(items: Sequence[str], storage: Path) -> str:
-    """Store an evaluation set's hashes with the study, and return the key that names them."""
-    key = digest(items)
-    if not _saved(storage, key).exists():
-        ngrams = item_ngrams(items)
-        write_arrays(_saved(storage, key), long=np.unique(ngrams[LONG][0]), short=np.unique(ngrams[SHORT][0]))
-    return key
+# Measured on web pages: at 3, most runs that are passed over are the menus and notices of one site.
+BOILERPLATE_TEXTS = 3
+_MATCH = np.dtype([("row", "i8"), ("text", "u8"), ("run", "u8"), ("weight", "f8"), ("held", "?")])
 
 
 @dataclass(frozen=True)
-class _Lookup:
-    """Sorted hashes behind a bit sieve, which spares most queries the binary search."""
+class Overlap:
+    """One evaluation in one shard: the runs that its documents share, and the corpus's boilerplate among such runs."""
 
-    hashes: Hashes
-    sieve: NDArray[np.bool_]
+    matches: Path
+    boilerplate: Path
 
-    @classmethod
-    def of(cls, hashes: Hashes) -> "_Lookup":
-        bits = min(_SIEVE_BITS, len(hashes).bit_length() + 4)
-        sieve = np.zeros(2**bits, bool)
-        sieve[hashes >> np.uint64(64 - bits)] = True
-        return cls(hashes, sieve)
+    def counted(self) -> np.ndarray:
+        """The matches of the documents that overlap."""
+        found = read_array(self.matches)
+        if len(found):
+            found = found[found["held"] | ~np.isin(found["run"], read_array(self.boilerplate))]
+        _, documents = np.unique(found["row"], return_inverse=True)
+        return np.asarray(found[found["held"] | is_enough(np.bincount(documents, found["weight"]))[documents]])
 
-    def matches(self, queries: Hashes) -> Positions:
-        maybe = np.flatnonzero(self.sieve[queries >> np.uint64(65 - len(self.sieve).bit_length())])
-        places = np.minimum(np.searchsorted(self.hashes, queries[maybe]), len(self.hashes) - 1)
-        return maybe[self.hashes[places] == queries[maybe]]
+    def rows(self) -> Positions:
+        return np.unique(self.counted()["row"])
 
 
 @lru_cache(64)
-def _lookups(path: Path) -> dict[int, _Lookup]:
-    stored = read_arrays(path)
-    return {n: _Lookup.of(stored[name]) for n, name in ((LONG, "long"), (SHORT, "short")) if len(stored[name])}
-
-
-def _write_matches(target: Path, parts: Sequence[Mapping[str, np.ndarray]]) -> None:
-    kinds = {"rows": np.int64, "hashes": np.uint64}
-    write_arrays(
-        target,
-        **{name: np.concatenate([np.empty(0, kind), *(part[name] for part in parts)]) for name, kind in kinds.items()},
-    )
+def _index(path: Path) -> ItemIndex:
+    return ItemIndex(**read_arrays(path))
 
 
 def _join(target: Path, parts: list[Path]) -> None:
-    _write_matches(target, list(map(read_arrays, parts)))
+    write_array(target, np.concatenate(list(map(read_array, parts))))
 
 
-def _scan(reading: Reading, storage: Path, shard: Shard, lane: Lane, targets: dict[str, Path]) -> None:
-    lookups = {key: _lookups(_saved(storage, key)) for key in targets}
-    found: dict[str, list[dict[str, np.ndarray]]] = {key: [] for key in targets}
+def _scan(reading: Reading, shard: Shard, lane: Lane, targets: dict[str, Path]) -> None:
+    found = {key: [np.empty(0, _MATCH)] for key in targets}
     for batch in read_documents(shard, reading, (), lane):
-        words = split_words(batch.texts)
-        ngrams = {n: words.ngrams(n) for n in set().union(*lookups.values())}
-        for key, by_length in lookups.items():
-            for n, lookup in by_length.items():
-                queries, first = ngrams[n]
-                hits = lookup.matches(queries)
-                found[key].append({"rows": batch.start + words.documents[first[hits]], "hashes": queries[hits]})
+        words = matching_words(batch.texts)
+        for key, target in targets.items():
+            if shared := _index(target.with_name("index.npz")).shared_with(words):
+                texts = content_hashes(batch.encoded)[0][shared.documents]
+                found[key].append(np.rec.fromarrays([batch.start + shared.documents, texts, *shared[1:]], _MATCH))
     for key, target in targets.items():
-        _write_matches(target, found[key])
+        write_array(target, np.concatenate(found[key]))
 
 
-def find_overlap(corpus: Corpus, keys: Sequence[str]) -> list[dict[str, Path]]:
-    """For each shard and each saved set, a file of the matching rows and the hashes that they matched."""
-    tables = [
-        {
-            key: corpus.cache / "overlap" / key / f"{digest(shard.fingerprint, corpus.reading.text_field)}.npz"
-            for key in keys
-        }
-        for shard in corpus.shards
-    ]
-    fill(corpus.workers, partial(_scan, corpus.reading, corpus.storage), _join, corpus.shards, corpus.shards, tables)
-    return tables
+def _find_boilerplate(task: tuple[Path, Sequence[Path]]) -> None:
+    """No more than a few texts are remembered for each run, so memory grows with the evaluation alone."""
+    target, files = task
+    common: Hashes = np.empty(0, np.uint64)
+    seen = np.empty((0, 2), np.uint64)
+    for found in filter(len, map(read_array, files)):
+        found = found[~found["held"] & ~np.isin(found["run"], common)]
+        seen = np.unique(np.concatenate([seen, np.column_stack([found["run"], found["text"]])]), axis=0)
+        runs, texts = np.unique(seen[:, 0], return_counts=True)
+        common = np.concatenate([common, runs[texts >= BOILERPLATE_TEXTS]])
+        seen = seen[np.repeat(texts < BOILERPLATE_TEXTS, texts)]
+    write_array(target, common)
 
 
-def seen_items(
-    items: Sequence[str], key: str, tables: Sequence[Mapping[str, Path]], removed: Sequence[str]
+def find_overlap(corpus: Corpus, sets: Sequence[Guarded]) -> list[dict[str, Overlap]]:
+    """For each shard, its overlap with each set, under the set's digest."""
+    folders = {}
+    for guarded in sets:
+        folder = folders[digest(guarded)] = corpus.cache / "overlap" / digest(guarded)
+        if not (folder / "index.npz").exists():
+            write_arrays(folder / "index.npz", **vars(ItemIndex.of(guarded)))
+    names = [digest(shard.fingerprint, corpus.reading.identity) for shard in corpus.shards]
+    matches = [{key: folder / f"{name}.npy" for key, folder in folders.items()} for name in names]
+    fill(corpus.workers, partial(_scan, corpus.reading), _join, corpus.shards, corpus.shards, matches)
+    common = {key: folder / f"boilerplate-{digest(sorted(names))}.npy" for key, folder in folders.items()}
+    lacking = [(file, [files[key] for files in matches]) for key, file in common.items() if not file.exists()]
+    list(corpus.workers.map(_find_boilerplate, lacking))
+    return [{key: Overlap(file, common[key]) for key, file in files.items()} for files in matches]
+
+
+def seen_texts(
+    texts: Sequence[str], key: str, shards: Sequence[Mapping[str, Overlap]], removed: Sequence[str]
 ) -> set[int]:
-    """The items that overlap a document which was trained on, given the sets whose overlap was `removed`."""
-    matched = np.empty(0, np.uint64)
-    for paths in tables:
-        gone, found = [read_arrays(paths[other])["rows"] for other in removed], read_arrays(paths[key])
-        matched = np.union1d(matched, found["hashes"][~np.isin(found["rows"], np.concatenate([[], *gone]))])
-    return {int(item) for hashes, owners in item_ngrams(items).values() for item in owners[np.isin(hashes, matched)]}
+    """Which texts of the set `key` were trained on, when only the overlap of the sets in `removed` was kept out."""
+    runs: Hashes = np.empty(0, np.uint64)
+    for overlaps in shards:
+        found, gone = overlaps[key].counted(), [one.rows() for name, one in overlaps.items() if name in removed]
+        runs = np.union1d(runs, found["run"][~np.isin(found["row"], np.concatenate([[], *gone]))])
+    hashes, owners = item_runs(matching_words(texts))
+    return set(owners[np.isin(hashes, runs)].tolist())

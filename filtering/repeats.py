@@ -13,20 +13,21 @@ from numpy.typing import NDArray
 
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.lanes import WHOLE, Lane, call, fill
-from keepline.filtering.store import atomic, atomic_file, readable, remove, write_array
+from keepline.filtering.store import atomic, atomic_file, readable, reading_back, remove, write_array
 from keepline.filtering.workers import Workers
 
 PARTITION_ROWS = 2_000_000  # chosen: a process holds one partition in memory
 
 
 class Keyed(NamedTuple):
-    """Among entries with one (`key`, `check`), the lowest (`rank`, `tiebreak`) stays and the rest are repeats.
+    """Among entries with one (`key`, `check`), the lowest (`tier`, `rank`, `tiebreak`) stays and the rest are repeats.
 
     `place` says where in its shard an entry came from.
     """
 
     key: NDArray[np.uint64]
     check: NDArray[np.uint64]
+    tier: NDArray[np.int8]
     rank: NDArray[np.float64]
     tiebreak: NDArray[np.uint64]
     place: NDArray[np.int64]
@@ -50,7 +51,7 @@ def _write_groups(path: Path, chunks: Iterable[tuple[np.ndarray, Sequence[np.nda
 
 
 def _read_group(path: Path, group: int, groups: int) -> list[list[np.ndarray]]:
-    with pa.ipc.open_file(readable(path)) as reader:
+    with reading_back(path), pa.ipc.open_file(readable(path)) as reader:
         batches = [reader.get_batch(index) for index in range(group, reader.num_record_batches, groups)]
     return [[column.to_numpy() for column in batch.columns] for batch in batches]
 
@@ -78,10 +79,10 @@ def _resolve(folder: Path, shards: int, partitions: int, partition: int) -> None
     ]
     found = []
     if parts:
-        key, check, rank, tiebreak, place, shard_of = map(np.concatenate, zip(*parts, strict=True))
+        key, check, tier, rank, tiebreak, place, shard_of = map(np.concatenate, zip(*parts, strict=True))
         ordered = np.sort(key)
         shared = np.flatnonzero(pc.is_in(key, pa.array(ordered[1:][ordered[1:] == ordered[:-1]])))
-        order = shared[np.lexsort([column[shared] for column in (place, shard_of, tiebreak, rank, check, key)])]
+        order = shared[np.lexsort([column[shared] for column in (place, shard_of, tiebreak, rank, tier, check, key)])]
         repeats = order[1:][(key[order[1:]] == key[order[:-1]]) & (check[order[1:]] == check[order[:-1]])]
         found.append((shard_of[repeats], [place[repeats]]))
     _write_groups(target, found, shards)

@@ -43,10 +43,9 @@ class PoolOrder:
         return self.folder.with_suffix(".parts")
 
 
-def texts_after_dedup(batch: Batch, indices: Sequence[int], columns: Columns, dedup: str) -> list[str]:
-    if dedup != "substring":
-        return [batch.texts[index] for index in indices]
-    return [without(batch.encoded[index], columns.cuts_in(batch.start + index)) for index in indices]
+def texts_after_dedup(batch: Batch, indices: Sequence[int], columns: Columns, rule: Rule) -> list[str]:
+    cuts = columns.cuts_in(rule, [batch.start + index for index in indices])
+    return [without(batch.encoded[at], own) if own else batch.texts[at] for at, own in zip(indices, cuts, strict=True)]
 
 
 def _families(texts: list[str], hashes: Hashes) -> Hashes:
@@ -76,11 +75,11 @@ def _stage_lane(orders: Sequence[PoolOrder], view: View, lane: Lane) -> str:
             indices = np.flatnonzero(wanted[batch.rows])
             mine[rows := batch.start + indices] = True
             families[rows] = _families([batch.texts[i] for i in indices], hashes[rows])
-            encoded: dict[tuple[str, bool], tuple[np.ndarray, np.ndarray]] = {}
+            encoded: dict[tuple[str, object], tuple[np.ndarray, np.ndarray]] = {}
             for order, mask, file, counts in zip(orders, chosen, files, lengths, strict=True):
-                form = (order.tokenizer, order.rule.dedup == "substring")
+                form = (order.tokenizer, order.rule.dedup == "substring" and view.duplicates[repr(order.rule)])
                 if form not in encoded:
-                    texts = texts_after_dedup(batch, indices.tolist(), columns, order.rule.dedup)
+                    texts = texts_after_dedup(batch, indices.tolist(), columns, order.rule)
                     encoded[form] = load_encoder(order.tokenizer).encode_ended(texts, order.end_token, "<u2")
                 ids, sizes = encoded[form]
                 file.write(ids[np.repeat(mask[rows], sizes)])
@@ -107,8 +106,14 @@ def _merge(names: Sequence[str], order: PoolOrder) -> None:
     remove(order.parts)
 
 
+def _is_staged(order: PoolOrder) -> bool:
+    tokens = order.folder / "tokens.bin"
+    whole = order.index.exists() and tokens.exists()
+    return whole and tokens.stat().st_size == 2 * read_arrays(order.index)["lengths"].sum()
+
+
 def stage(corpus: Corpus, views: Sequence[View], orders: Sequence[PoolOrder]) -> None:
     """Write the pools that do not exist yet, in one pass over the corpus."""
-    if missing := [order for order in {order.folder: order for order in orders}.values() if not order.index.exists()]:
+    if missing := [order for order in {order.folder: order for order in orders}.values() if not _is_staged(order)]:
         names = list(scan_lanes(corpus.workers, partial(_stage_lane, missing), corpus.shards, views))
         list(corpus.workers.map(partial(_merge, names), missing))

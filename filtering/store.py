@@ -4,13 +4,19 @@ import json
 import os
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import numpy as np
 import xxhash
+
+from keepline.filtering.errors import Damaged
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 PARTIAL = ".*.partial"
 
@@ -106,6 +112,18 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@contextmanager
+def reading_back(path: Path) -> Iterator[None]:
+    """Turns a failure to make sense of a file that keepline wrote into `Damaged`."""
+    try:
+        yield
+    except (ValueError, EOFError, zipfile.BadZipFile, OSError) as error:
+        # Arrow reports a corrupt page as an OSError without a number. A real one, or a missing file, is no damage.
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError or remote(path)):
+            raise
+        raise Damaged(path) from None
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
@@ -116,7 +134,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    with reading_back(path):
+        return json.loads(path.read_bytes())
 
 
 def write_array(path: Path, array: np.ndarray) -> None:
@@ -125,7 +144,8 @@ def write_array(path: Path, array: np.ndarray) -> None:
 
 
 def read_array(path: Path) -> np.ndarray:
-    return np.asarray(np.load(readable(path)))
+    with reading_back(path):
+        return np.asarray(np.load(readable(path)))
 
 
 def write_arrays(path: Path, **arrays: Any) -> None:
@@ -134,5 +154,23 @@ def write_arrays(path: Path, **arrays: Any) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    with np.load(readable(path)) as arrays:
+    with reading_back(path), np.load(readable(path)) as arrays:
         return dict(arrays)
+
+
+def read_table(path: Path) -> "pa.Table":
+    import pyarrow.parquet as pq
+
+    with reading_back(path):
+        return pq.ParquetFile(readable(path)).read()
+
+
+def discard_damaged(file: Path) -> None:
+    """Remove a damaged file, and those of its kind beside it that are damaged too: what hits one often hits many."""
+    file.unlink(missing_ok=True)
+    read = {".json": read_json, ".npy": read_array, ".npz": read_arrays, ".parquet": read_table}.get(file.suffix)
+    for other in file.parent.glob(f"*{file.suffix}"):
+        try:
+            read and read(other)
+        except Damaged:
+            other.unlink()

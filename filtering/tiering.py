@@ -48,7 +48,7 @@ class Tiering:
         tiers = base.astype(np.int16)
         for rank, cut in reversed(list(enumerate(self.lower, 1))):
             tiers[(base == Tier.LOWER) & (columns.apply(cut) == Tier.KEPT)] = len(Tier) + rank
-        tiers[columns.overlapping & (base <= Tier.PREFILTERED)] = len(Tier)
+        tiers[columns.overlapping & (base <= Tier.DUPLICATES)] = len(Tier)
         tiers[columns.overlapping & (base == Tier.KEPT)] = Tier.OVERLAP
         return tiers
 
@@ -58,14 +58,11 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _cut_lines(batch: Batch, columns: Columns, indices: list[int]) -> bytes:
+def _cut_lines(batch: Batch, columns: Columns, rule: Rule, indices: list[int]) -> bytes:
     lines = []
-    for at in indices:
+    for at, ranges in zip(indices, columns.cuts_in(rule, [batch.start + at for at in indices]), strict=True):
         encoded, place = batch.encoded[at], batch.block.places[at]
-        cuts = [
-            {"start": start, "end": end, "text": encoded[start:end].decode()}
-            for start, end in columns.cuts_in(batch.start + at)
-        ]
+        cuts = [{"start": start, "end": end, "text": encoded[start:end].decode()} for start, end in ranges]
         lines.append(json.dumps({"file": batch.shard.name, batch.block.unit: place, "cuts": cuts}) + "\n")
     return "".join(lines).encode()
 
@@ -73,9 +70,8 @@ def _cut_lines(batch: Batch, columns: Columns, indices: list[int]) -> bytes:
 def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.ndarray, files: TierFiles) -> None:
     names, stem, lengths = job.names, view.shard.name, []
     edits = np.zeros(len(tiers), bool)
-    if job.rule.dedup == "substring":
-        edits[columns.cuts["row"]] = True
-        edits &= (tiers != Tier.DUPLICATES) & (tiers != Tier.UNUSABLE)
+    edits[columns.cuts(job.rule)["row"]] = True
+    edits &= columns.tiers(job.rule) < Tier.DUPLICATES
     ids = files.file(f"{ID_PARTS}/{index}")
     for start, block in read_blocks(view.shard, Wanted(view.reading.text_field)):
         here = tiers[start : start + len(block)]
@@ -86,9 +82,9 @@ def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.nda
         edited: dict[int, str] = {}
         if (cut := np.flatnonzero(edits[start : start + len(block)]).tolist()) or job.tokens:
             batch = batch_of(view.shard, start, block, view.reading)
-            edited = dict(zip(cut, texts_after_dedup(batch, cut, columns, job.rule.dedup), strict=True))
+            edited = dict(zip(cut, texts_after_dedup(batch, cut, columns, job.rule), strict=True))
         if cut:
-            files.file(f"cuts/{stem}.jsonl").write(_cut_lines(batch, columns, cut))
+            files.file(f"cuts/{stem}.jsonl").write(_cut_lines(batch, columns, job.rule, cut))
         for tier in np.unique(here).tolist():
             files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), edited)
         if job.tokens and kept:
@@ -127,7 +123,7 @@ def tier_shard(job: Tiering, task: tuple[int, View]) -> None:
         with TierFiles(scratch, view.shard, view.reading.text_field) as files:
             _write(job, index, view, columns, tiers, files)
         written = entries_in(scratch)
-    tokens = columns.tokens(job.rule.dedup)
+    tokens = columns.tokens(job.rule)
     counts: dict[str, Any] = {
         job.names[tier]: {
             "records": int((tiers == tier).sum()),

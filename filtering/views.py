@@ -1,6 +1,6 @@
 """One shard's cached tables, joined by row: the unit that yields, staging, audit and export work on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +11,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.overlap import Overlap
 from keepline.filtering.rules import Cut, Rule, Tier
 from keepline.filtering.settings import Reading
-from keepline.filtering.store import read_array, read_arrays, readable
+from keepline.filtering.store import read_array, readable, reading_back
 
 READ_WHOLE_ROWS = 2000  # below this, one read of every column is quicker than a few of one
 # A substring table has a row for each cut: the record, the cut's byte range, and the tokens left in the record.
@@ -22,13 +23,22 @@ CUT_FIELDS = np.dtype([("row", "i8"), ("start", "i8"), ("end", "i8"), ("tokens",
 
 @dataclass(frozen=True)
 class View:
-    """Where a shard's tables are. The first scorer's table also serves for lengths, sources and hashes."""
+    """Where the tables of the corpus's `index`-th shard are. The first scorer's also serves for lengths and sources.
+
+    Which copy of a text is the duplicate depends on the rule, so `duplicates` has a folder for each rule's `repr`.
+    """
 
     shard: Shard
+    index: int
     reading: Reading
     scores: Mapping[str, Path]
+    overlap: Mapping[str, Overlap] = field(default_factory=dict)
     duplicates: Mapping[str, Path] = field(default_factory=dict)
-    overlap: tuple[Path, ...] = ()
+
+
+def _open(path: Path) -> pq.ParquetFile:
+    with reading_back(path):
+        return pq.ParquetFile(readable(path), read_dictionary=["source"], page_checksum_verification=True)
 
 
 class Columns:
@@ -36,9 +46,7 @@ class Columns:
 
     def __init__(self, view: View) -> None:
         self.view = view
-        self._files = {
-            name: pq.ParquetFile(readable(path), read_dictionary=["source"]) for name, path in view.scores.items()
-        }
+        self._files = {name: _open(path) for name, path in view.scores.items()}
         self._read: dict[tuple[str, str], np.ndarray] = {}
         self._whole: dict[str, pa.Table] = {}
         self._first = next(iter(view.scores))
@@ -48,10 +56,11 @@ class Columns:
         return self._rows
 
     def _column(self, name: str, scorer: str) -> pa.ChunkedArray:
-        if len(self) > READ_WHOLE_ROWS:
-            return self._files[scorer].read([name], use_threads=False)[name]
-        if scorer not in self._whole:
-            self._whole[scorer] = self._files[scorer].read(use_threads=False)
+        with reading_back(self.view.scores[scorer]):
+            if len(self) > READ_WHOLE_ROWS:
+                return self._files[scorer].read([name], use_threads=False)[name]
+            if scorer not in self._whole:
+                self._whole[scorer] = self._files[scorer].read(use_threads=False)
         return self._whole[scorer][name]
 
     def get(self, name: str, scorer: str | None = None) -> np.ndarray:
@@ -66,20 +75,18 @@ class Columns:
         column = self._column("source", self._first).unify_dictionaries().combine_chunks()
         return column.indices.to_numpy(), column.dictionary.to_pylist()
 
-    def _duplicates(self, kind: str) -> np.ndarray:
-        if (key := ("duplicates", kind)) not in self._read:
-            self._read[key] = read_array(self.view.duplicates[kind])
+    def _duplicates(self, rule: Rule, kind: str) -> np.ndarray:
+        folder = self.view.duplicates[repr(rule)]
+        if (key := (str(folder), kind)) not in self._read:
+            self._read[key] = read_array(folder / kind / f"{self.view.index}.npy")
         return self._read[key]
 
-    @property
-    def cuts(self) -> np.ndarray:
-        return self._duplicates("substring")
+    def cuts(self, rule: Rule) -> np.ndarray:
+        return self._duplicates(rule, "substring") if rule.dedup == "substring" else np.empty(0, CUT_FIELDS)
 
-    def tokens(self, dedup: str) -> np.ndarray:
-        if dedup != "substring":
-            return self.get("tokens")
-        tokens = self.get("tokens").copy()
-        tokens[self.cuts["row"]] = self.cuts["tokens"]
+    def tokens(self, rule: Rule) -> np.ndarray:
+        tokens, cuts = self.get("tokens").astype(np.int64), self.cuts(rule)
+        tokens[cuts["row"]] = cuts["tokens"]
         return tokens
 
     def apply(self, cut: Cut) -> NDArray[np.int8]:
@@ -91,31 +98,29 @@ class Columns:
         for cut in rule.fixed:
             tiers[self.apply(cut) != Tier.KEPT] = Tier.PREFILTERED
         if rule.dedup != "none":
-            tiers[self._duplicates("exact")] = Tier.DUPLICATES
+            tiers[self._duplicates(rule, "exact")] = Tier.DUPLICATES
         if rule.dedup == "near":
-            tiers[self._duplicates("near")] = Tier.DUPLICATES
-        if rule.dedup == "substring":
-            tiers[self.cuts["row"][self.cuts["tokens"] == 0]] = Tier.DUPLICATES
+            tiers[self._duplicates(rule, "near")] = Tier.DUPLICATES
+        cuts = self.cuts(rule)
+        tiers[cuts["row"][cuts["tokens"] == 0]] = Tier.DUPLICATES
         tiers[self.get("status") != 0] = Tier.UNUSABLE
         return tiers
 
     @cached_property
     def overlapping(self) -> NDArray[np.bool_]:
         flags = np.zeros(len(self), bool)
-        for path in self.view.overlap:
-            flags[read_arrays(path)["rows"]] = True
+        for overlap in self.view.overlap.values():
+            flags[overlap.rows()] = True
         return flags
 
     def trainable(self, rule: Rule, tier: Tier = Tier.KEPT) -> NDArray[np.bool_]:
         return np.asarray((self.tiers(rule) == tier) & ~self.overlapping)
 
-    def cuts_in(self, row: int) -> list[tuple[int, int]]:
-        first, last = np.searchsorted(self._cut_rows, [row, row + 1])
-        return [(int(cut["start"]), int(cut["end"])) for cut in self.cuts[first:last]]
-
-    @cached_property
-    def _cut_rows(self) -> np.ndarray:
-        return np.ascontiguousarray(self.cuts["row"])
+    def cuts_in(self, rule: Rule, rows: Sequence[int]) -> list[list[tuple[int, int]]]:
+        """The byte ranges that deduplication takes out of each of `rows`."""
+        cuts = self.cuts(rule)
+        bounds = np.searchsorted(cuts["row"], np.add.outer(np.array(rows, np.int64), (0, 1)))
+        return [cuts[["start", "end"]][first:last].tolist() for first, last in bounds]
 
 
 def without(encoded: bytes, cuts: list[tuple[int, int]]) -> str:

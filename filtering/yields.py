@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from keepline.filtering.documents import Status
 from keepline.filtering.errors import InputError
-from keepline.filtering.rules import Cut, Rule, Tier
-from keepline.filtering.store import atomic, readable
+from keepline.filtering.rules import Rule, Tier
+from keepline.filtering.store import atomic, read_table
 from keepline.filtering.views import Columns, View
 from keepline.filtering.workers import Workers
 
@@ -25,31 +25,36 @@ MAX_SOURCES = 1000
 
 @dataclass(frozen=True)
 class Yield:
-    """What a rule keeps. `trainable` leaves out evaluation overlap, and `signature` identifies those documents."""
+    """What a rule keeps to train on, which `signature` identifies.
+
+    The sums of squares and products over its documents give the error of a sample.
+    """
 
     documents: int = 0
     tokens: int = 0
-    squared_tokens: int = 0
-    trainable: int = 0
     signature: int = 0
+    chars: int = 0
+    squared_tokens: int = 0
+    squared_chars: int = 0
+    tokens_by_chars: int = 0
 
     def __add__(self, other: "Yield") -> "Yield":
         return Yield(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def identity(self) -> str:
-        return f"{self.trainable}-{self.signature % 2**64:x}"
+        return f"{self.tokens}-{self.signature % 2**64:x}"
 
 
 def _shard_yields(rules: Sequence[Rule], tier: Tier, view: View) -> list[Yield]:
     columns = Columns(view)
-    hashes, clean = columns.get("hash_low"), ~columns.overlapping
+    hashes, all_chars = columns.get("hash_low"), columns.get("chars").astype(np.int64)
     found = []
     for rule in rules:
-        kept = columns.tiers(rule) == tier
-        tokens = columns.tokens(rule.dedup).astype(np.int64) * kept
-        trainable, signature = tokens @ clean, hashes @ (kept & clean)
-        found.append(Yield(*map(int, (np.count_nonzero(kept), tokens.sum(), tokens @ tokens, trainable, signature))))
+        kept = columns.trainable(rule, tier)
+        tokens, chars = columns.tokens(rule)[kept], all_chars[kept]
+        sums = len(tokens), tokens.sum(), hashes @ kept, chars.sum()
+        found.append(Yield(*map(int, (*sums, tokens @ tokens, chars @ chars, tokens @ chars))))
     return found
 
 
@@ -116,16 +121,17 @@ class Distribution:
         raise AssertionError("a bin's own edge keeps exactly its share")
 
 
-def _shard_histogram(base: Rule, cut: Cut, sign: int, by_source: bool, view: View) -> pa.Table:
+def _shard_histogram(rule: Rule, sign: int, by_source: bool, view: View) -> pa.Table:
     """Exempt documents are binned at minus infinity, and those without a score at one infinity or the other."""
-    columns = Columns(view)
-    rows = columns.tiers(base) == Tier.KEPT
+    columns, cut = Columns(view), rule.cut
+    assert cut
+    rows = (columns.tiers(rule) <= Tier.UNSCORED) & ~columns.overlapping
     source_ids, names = columns.sources
     scores = round_outward(sign * columns.get("score", cut.scorer)[rows], DIGITS)
     scores[np.isnan(scores)] = -math.inf if cut.keep_missing else math.inf
     scores[np.array([name in cut.exempt for name in names], bool)[source_ids[rows]]] = -math.inf
     sources = pa.array(names, pa.string()).take(source_ids[rows]) if by_source else pa.repeat("", len(scores))
-    return _summed(pa.table({"source": sources, "score": scores, "tokens": columns.tokens(base.dedup)[rows]}))
+    return _summed(pa.table({"source": sources, "score": scores, "tokens": columns.tokens(rule)[rows]}))
 
 
 def _summed(table: pa.Table) -> pa.Table:
@@ -134,22 +140,22 @@ def _summed(table: pa.Table) -> pa.Table:
 
 
 def distributions(
-    views: Sequence[View], base: Rule, cut: Cut, higher_is_better: bool, by_source: bool, workers: Workers, cache: Path
+    views: Sequence[View], rule: Rule, higher_is_better: bool, by_source: bool, workers: Workers, cache: Path
 ) -> dict[str, Distribution]:
-    """The scores of `cut`'s scorer over what `base` keeps: by source, or all under the key "".
+    """The scores that a rule's cut has to choose among: by source, or all under the key "".
 
     The histogram is kept in the file `cache`.
     """
     sign = -1 if higher_is_better else 1
     if not cache.exists():
         parts: list[pa.Table] = []
-        for part in workers.map(partial(_shard_histogram, base, cut, sign, by_source), views):
+        for part in workers.map(partial(_shard_histogram, rule, sign, by_source), views):
             parts.append(part)
             if sum(map(len, parts[1:])) > len(parts[0]) + 1_000_000:
                 parts = [_summed(pa.concat_tables(parts))]
         with atomic(cache) as partial_path:
             pq.write_table(_summed(pa.concat_tables(parts)).sort_by("score"), partial_path)
-    table = pq.ParquetFile(readable(cache)).read()
+    table = read_table(cache)
     sources = table["source"].combine_chunks().dictionary_encode()
     if len(sources.dictionary) > MAX_SOURCES:
         raise InputError(f"per_source takes up to {MAX_SOURCES:,} sources; choose a coarser corpus.source_field")

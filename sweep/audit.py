@@ -76,7 +76,7 @@ def _shard_facts(
     columns = Columns(view)
     source_ids, sources = columns.sources
     tokens = columns.get("tokens")
-    counted = np.array([np.where(columns.tiers(rule) == Tier.KEPT, tokens, 0) for rule in rules])
+    counted = np.array([np.where(columns.trainable(rule), tokens, 0) for rule in rules])
     by_source = _sums(sources, source_ids, counted) if view.reading.source_field else {}
     largest = dict(sorted(by_source.items(), key=lambda item: -item[1][1])[:2000])
     return largest, counted[:, rows], {name: columns.get("score", name)[rows] for name in view.scores}
@@ -144,7 +144,7 @@ def _probes(scored: Scored, arms: Sequence[Arm]) -> list[Group]:
     for name, reading in scored.config.audit.probes.items() if scorers else ():
         corpus = Corpus.open(reading, scored.corpus.storage, scored.corpus.workers)
         tables = score_shards(corpus, scored.tokenizer, scorers)
-        parts = [Columns(View(shard, reading, paths)) for shard, paths in zip(corpus.shards, tables, strict=True)]
+        parts = [Columns(View(shard, 0, reading, paths)) for shard, paths in zip(corpus.shards, tables, strict=True)]
         kept: dict[str, float] = {}
         for arm in arms:
             if (cut := arm.rule.cut) and cut.scorer in scorers:
@@ -172,8 +172,8 @@ class _Sample:
 def _sample(scored: Scored, arms: Sequence[Arm], table: pa.Table) -> _Sample:
     table = table.sort_by([("shard", "ascending"), ("row", "ascending")])
     starts = np.searchsorted(table["shard"].to_numpy(), np.arange(1, len(scored.views)))
-    tasks = list(zip(scored.views, np.split(table["row"].to_numpy(), starts), strict=True))
     rules = [scored.base, *(arm.rule for arm in arms)]
+    tasks = list(zip(scored.views_under(rules), np.split(table["row"].to_numpy(), starts), strict=True))
     facts = list(scored.corpus.workers.map(partial(_shard_facts, rules), tasks))
     by_source: dict[str, np.ndarray] = {}
     for sums, *_ in facts:

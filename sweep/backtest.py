@@ -8,14 +8,17 @@ from keepline.filtering.errors import InputError
 from keepline.filtering.scorers import Ratio
 from keepline.filtering.store import write_json
 from keepline.sweep.arms import Arm
+from keepline.sweep.basis import DECISION
 from keepline.sweep.errors import TrialsFailed
 from keepline.sweep.lab import StudyLab
 from keepline.sweep.ladder import SAME_SIZE, Rung
+from keepline.sweep.plan import make_plan
 from keepline.sweep.progress import Progress
 from keepline.sweep.quantities import short
-from keepline.sweep.run import Outcome, Session, run_study
+from keepline.sweep.run import Outcome, Session, conclude, run_study
 from keepline.sweep.suite import Suite, compare, weights_of
 from keepline.sweep.tabular import frame, trial_rows, write_csv
+from keepline.sweep.targets import fair_targets
 from keepline.sweep.thresholds import Threshold
 from keepline.sweep.trials import BACKTEST_SEEDS, Result, trials_of
 from keepline.trainers.shapes import GRID, nearest_shape
@@ -64,16 +67,31 @@ def _copied(outcome: Outcome, arms: Sequence[Arm]) -> Arm | None:
     return next(same, None if arm.skipped else arm)
 
 
+def _outcome(session: Session) -> Outcome:
+    """The study's own decision, which stays as it is. Only a study without one is run."""
+    plan = make_plan(session.config, session.study, session.workers)
+    if not plan.answers.last_decision:
+        return run_study(session)
+    if (change := plan.answers.change((*DECISION, "search"))) or not plan.evaluations:
+        raise InputError(
+            f"the decision in {session.study.out} is for another {change or 'evaluation'}; "
+            "give the settings that `run` had, or run it again"
+        )
+    assert plan.ladder and (sweep := plan.answers.last_sweep)
+    judged = [one for one in plan.evaluations if one.key in sweep.evaluations]
+    evaluations, notes = fair_targets(judged, plan.scored, sweep.removed)
+    results = StudyLab(plan, evaluations, session.launcher, Progress(0)).train(sweep.trials, sweep.keys)
+    return conclude(plan, plan.ladder, results, Suite(evaluations, weights_of(session.config.eval)), notes)
+
+
 def backtest_study(session: Session) -> Backtest:
     config = session.config
     if config.budget.resolve().params > SAME_SIZE * GRID[-1].params:
         raise InputError(
             f"a backtest trains at the full budget, and the largest model has {short(GRID[-1].params)} parameters"
         )
-    outcome = run_study(
-        replace(session, config=config.model_copy(update={"sweep": config.sweep.model_copy(update={"map": False})}))
-    )
-    plan, targets, top = outcome.plan, outcome.targets, outcome.decision.rung
+    outcome = _outcome(session)
+    plan, evaluations, top = outcome.plan, outcome.evaluations, outcome.decision.rung
     real = Rung.of(nearest_shape(plan.budget.params, plan.shapes), plan.budget.tokens, config.trainer.recipe)
     candidates = [arm for arm in plan.all_arms if not arm.skipped]
     copied = _copied(outcome, candidates)
@@ -82,7 +100,7 @@ def backtest_study(session: Session) -> Backtest:
     seeds = range(BACKTEST_SEEDS, BACKTEST_SEEDS + (config.sweep.backtest_seeds or config.sweep.seeds))
     full = trials_of(arms, real, seeds, "backtest")
     progress = Progress(len(full) * real.flops + len(candidates) * top.flops)
-    lab = StudyLab(plan, targets.scored, targets.evaluations, session.launcher, progress)
+    lab = StudyLab(plan, evaluations, session.launcher, progress)
     # The usual short ablation: each arm's whole pool, repeated only if even the short run exhausts it.
     unmatched = [
         trials_of([arm], top, [0], "whole pool", epochs=top.tokens / lab.room(arm, top))[0] for arm in candidates
@@ -90,11 +108,11 @@ def backtest_study(session: Session) -> Backtest:
     short_runs = lab.train([replace(trial, epochs=max(1.0, trial.epochs)) for trial in unmatched])
     results = lab.train(full)
     lab.clear_pools()
-    write_csv(session.study.out / "backtest.csv", trial_rows([*short_runs, *results], targets.evaluations))
+    write_csv(session.study.out / "backtest.csv", trial_rows([*short_runs, *results], evaluations))
     if any(result.diverged for result in results):
         raise TrialsFailed("trials diverged at the full budget, so there is no truth to compare with; see backtest.csv")
 
-    suite = Suite(targets.evaluations, weights_of(config.eval))
+    suite = Suite(evaluations, weights_of(config.eval))
     truth = compare(results, suite.score(results))
     within = [arm for arm in candidates if arm.epochs <= SAFE_EPOCHS] or candidates[:1]
     picks = [

@@ -13,6 +13,7 @@ from keepline.filtering.yields import Distribution
 from keepline.sweep.arms import Arm
 from keepline.sweep.budget_map import BudgetMap
 from keepline.sweep.evidence import keeps_most
+from keepline.sweep.records import DecisionRecord, RaceRun
 
 Chart = dict[str, Any]
 Row = Mapping[str, Any]
@@ -150,12 +151,12 @@ def epochs(arms: Sequence[Arm]) -> Chart:
     return _chart("Passes over the data", layers, [{"arm": arm.id, "epochs": arm.epochs} for arm in arms], {"step": 28})
 
 
-def results(decision: Row, race: Sequence[Row]) -> Chart:
-    arms = [arm for arm in decision["arms"] if arm["params"] == decision["rung"]["params"]]
-    means = {"values": [{name: arm[name] for name in ("arm", "score", "low", "high")} for arm in arms]}
+def results(decision: DecisionRecord, race: Sequence[RaceRun]) -> Chart:
+    arms = [arm for arm in decision.arms if arm.params == decision.rung.params]
+    means = {"values": [{"arm": arm.id, "score": arm.score, "low": arm.low, "high": arm.high} for arm in arms]}
     y, x = (
-        _arm_axis([arm["id"] for arm in arms]),
-        _number("score", f"{decision['unit']} (lower is better)", scale={"zero": False}),
+        _arm_axis([arm.id for arm in arms]),
+        _number("score", f"{decision.unit} (lower is better)", scale={"zero": False}),
     )
     layers: list[Chart] = [
         {
@@ -169,7 +170,7 @@ def results(decision: Row, race: Sequence[Row]) -> Chart:
             "encoding": {"y": y, "x": x, "detail": {"field": "seed"}},
         },
     ]
-    rows = [{name: trial[name] for name in ("arm", "seed", "score")} for trial in race]
+    rows = [{"arm": trial.arm, "seed": trial.seed, "score": trial.score} for trial in race]
     return _chart("Each seed, with the mean and its 95% interval", layers, rows, {"step": 32})
 
 
@@ -228,19 +229,19 @@ def budget_map(fitted: BudgetMap, budget_tokens: float) -> Chart:
     }
 
 
-def curves(race: Sequence[Row]) -> Chart:
+def curves(race: Sequence[RaceRun]) -> Chart:
     """Training losses are on each arm's own text, so their levels say nothing about which arm is better."""
-    first = {trial["arm"]: trial for trial in reversed(race) if trial["curve"]}
-    names = list(dict.fromkeys(trial["arm"] for trial in race))
+    first = {trial.arm: trial for trial in reversed(race) if trial.curve}
+    names = list(dict.fromkeys(trial.arm for trial in race))
     rows = [
         {"arm": name, "tokens": tokens, "loss": loss}
         for name, trial in first.items()
-        for tokens, loss in trial["curve"][1:]
+        for tokens, loss in trial.curve[1:]
     ]
     ends = [
-        {"arm": name, "tokens": tokens, "loss": float(np.interp(tokens, *np.array(trial["curve"]).T))}
+        {"arm": name, "tokens": tokens, "loss": float(np.interp(tokens, *np.array(trial.curve).T))}
         for name, trial in first.items()
-        for tokens in range(trial["unique_tokens"], trial["curve"][-1][0], trial["unique_tokens"])[:50]
+        for tokens in range(trial.unique_tokens, int(trial.curve[-1][0]), trial.unique_tokens)[:50]
     ]
     encoding = {
         "x": _number("tokens", "tokens trained", axis=TOKENS_AXIS),

@@ -289,5 +289,14 @@ class Config(Settings):
         return place(self.storage or self.out)
 
     @property
+    def given(self) -> dict[str, Any]:
+        """The settings that the user gave."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    @property
+    def evaluation_paths(self) -> list[str]:
+        return [path for one in self.eval.values() for path in (*(one.path or ()), *(one.train or ()))]
+
+    @property
     def base(self) -> str:
         return self._base

@@ -3,7 +3,6 @@
 import copy
 import difflib
 import os
-import re
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
@@ -12,15 +11,14 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from keepline.filtering.errors import InputError, redact
+from keepline.filtering.errors import InputError, program_name, redact
+from keepline.filtering.scorers import SCORERS
+from keepline.filtering.settings import lowered
 from keepline.sweep.config import Config
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 MAX_VALUES = 200_000
-
-_SECRET_FLAG = re.compile(r"--?[\w-]*(token|password|secret|key)", re.I)
-_SECRET_VALUE = re.compile(r"((?:token|password|secret|key)=)\S+", re.I)
 
 Model = TypeVar("Model", bound=BaseModel)
 Source = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -86,6 +84,15 @@ def _read(name: str) -> tuple[dict[str, Any], str]:
     return values, base
 
 
+def _spelled_out(key: str, value: Any, above: str) -> dict[str, Any]:
+    """What a bare value stands for, so that `eval.news.weight=2` keeps the path of `news: PATH`."""
+    if not value or key == "score" or (key == "tokenizer" and lowered(value) == "fit"):
+        return {}
+    if above == "score" and key in SCORERS:
+        return {SCORERS[key].main_setting: value}
+    return {"name" if key == "tokenizer" else "path": value}
+
+
 def overridden(values: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     """`values` with each `dotted.key=value` set. `null` unsets a key."""
     result = copy.deepcopy(dict(values))
@@ -94,11 +101,11 @@ def overridden(values: Mapping[str, Any], overrides: Iterable[str]) -> dict[str,
         if not equals or not path:
             raise InputError(f"{override!r} is not an override; write dotted.key=value")
         *parents, last = path.strip().split(".")
-        node = result
+        node, above = result, ""
         for key in parents:
             if not isinstance(node.get(key), dict):
-                # `eval.news.weight=2` keeps the path that `news: PATH` stood for.
-                node[key] = {"path": node[key]} if node.get(key) and key not in ("score", "tokenizer") else {}
+                node[key] = _spelled_out(key, node.get(key), above)
+            above = key
             node = node[key]
         node[last] = text if text.startswith("*") else _parse(text, path)
     return result
@@ -147,16 +154,19 @@ def _without_credentials(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_credentials(item) for key, item in value.items()}
     if isinstance(value, list):
-        flags = [isinstance(item, str) and _SECRET_FLAG.fullmatch(item) for item in ["", *value]]
-        return ["***" if flag else _without_credentials(item) for flag, item in zip(flags, value, strict=False)]
-    return _SECRET_VALUE.sub(r"\1***", redact(value)) if isinstance(value, str) else value
+        return list(map(_without_credentials, value))
+    return redact(value) if isinstance(value, str) else value
 
 
-def public_settings(config: Config, **dump_options: Any) -> dict[str, Any]:
-    """The settings without the credentials that a URL or a trainer's command may hold."""
-    return _without_credentials(config.model_dump(mode="json", **dump_options))
+def public(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as they may be recorded: a URL's place alone, a command's program alone, and no server's address."""
+    shown: dict[str, Any] = _without_credentials(dict(settings))
+    if command := shown.get("trainer", {}).get("command"):
+        shown["trainer"]["command"] = [program_name(command), "..."]
+    shown.get("mlflow", {}).pop("uri", None)
+    shown.get("ray", {}).pop("address", None)
+    return shown
 
 
-def as_yaml(config: Config) -> str:
-    """The settings that the user gave."""
-    return yaml.safe_dump(public_settings(config, exclude_unset=True), sort_keys=False, width=1000)
+def as_yaml(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(public(settings), sort_keys=False, width=1000)

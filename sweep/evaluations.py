@@ -3,7 +3,7 @@
 import os
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ from keepline.filtering.documents import read_blocks, read_documents
 from keepline.filtering.errors import InputError
 from keepline.filtering.fields import ABSENT, lookup
 from keepline.filtering.formats.base import Broken, Shard, Wanted
+from keepline.filtering.item_index import Guarded
 from keepline.filtering.settings import Reading
 from keepline.filtering.shards import list_shards
 from keepline.filtering.store import digest
@@ -20,6 +21,8 @@ from keepline.sweep.config import EvalSettings
 
 PASSAGE_CHARS = 1000
 MAX_CHARS = 500_000_000
+# Measured on web pages: a passage that many pages share is nearly always made of shorter lines, or shorter itself.
+PROSE_CHARS, PROSE_LINE_CHARS = 700, 55
 METRICS = {
     "text": ("bits_per_byte",),
     "completion": ("bits_per_byte", "accuracy"),
@@ -27,6 +30,7 @@ METRICS = {
     "pairs": ("accuracy", "bits_per_byte"),
     "finetune": ("accuracy", "matthews"),
 }
+_LABEL = re.compile(r"^[ \t]*\w{1,20}:(?!\S)", re.M)
 _PASSAGE = re.compile(
     rf".{{1,{PASSAGE_CHARS}}}\Z|.{{{PASSAGE_CHARS // 2},{PASSAGE_CHARS}}}(?=\s)|.{{{PASSAGE_CHARS}}}", re.S
 )
@@ -35,15 +39,35 @@ _PASSAGE = re.compile(
 Item = dict[str, Any]
 
 
-def item_text(item: Item) -> str:
+def own_words(item: Item) -> list[str]:
+    """An item's stretches of text, without the labels of a prompt, such as `Question:`."""
     if "answers" in item:
-        return str(item["context"] + item["answers"][item["right"]])
-    return str(item["text"]) if "text" in item else "\n".join(item["sentences"])
+        return [*filter(str.strip, _LABEL.split(item["context"])), item["answers"][item["right"]]]
+    return [item["text"]] if "text" in item else list(item["sentences"])
+
+
+def _is_prose(passage: str) -> bool:
+    lines = sum(bool(line.strip()) for line in passage.splitlines())
+    return len(passage) > max(PROSE_CHARS, PROSE_LINE_CHARS * lines)
+
+
+def guarded_of(items: Sequence[Item], documents: Sequence[str] = ()) -> Guarded:
+    """What to keep out of training. Held-out text counts by the document, and by each passage that is no menu."""
+    if documents:
+        return Guarded(sorted({*documents, *filter(_is_prose, (item["text"] for item in items))}))
+    wholes, parts = set[str](), set[str]()
+    for pieces in map(own_words, items):
+        wholes.add(whole := " ".join(pieces))
+        for piece in pieces:
+            (wholes if 2 * len(piece) > len(whole) else parts).add(piece)
+    return Guarded(sorted(wholes), sorted(parts - wholes))
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`items` are in one seeded order, so that the first n of them are a fair sample. `documents` is their text."""
+    """`items` are in one seeded order, so that the first n of them are a fair sample. Held-out text is also kept
+    as whole `documents`.
+    """
 
     name: str
     kind: str
@@ -57,6 +81,10 @@ class Evaluation:
     @cached_property
     def key(self) -> str:
         return digest(self.kind, self.items, self.train) if self.items else digest(self.name)
+
+    @cached_property
+    def guarded(self) -> Guarded:
+        return guarded_of(self.items, self.documents)
 
     def count(self, tokens: int) -> int:
         """How many items a model trained on `tokens` is asked. By default that costs a few percent of training."""
@@ -87,6 +115,18 @@ def _arc(question: str, choices: dict[str, list[str]], key: str) -> Item:
     return _question(f"Question: {question}\nAnswer:", choices["text"], choices["label"].index(key))
 
 
+def _example(*values: Any) -> Item:
+    return glue.example(list(values[:-1]), values[-1])
+
+
+# GLUE's fields on the Hub. Pairs come first, since QNLI's has a `sentence` too.
+SENTENCE_FIELDS = (
+    ("question", "sentence"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("sentence",),
+)
 # The fields that mark each published layout, its kind, and how its values become an item.
 LAYOUTS: tuple[tuple[tuple[str, ...], str, Callable[..., Item]], ...] = (
     (("context", "continuation"), "completion", lambda context, answer: _question(context, [answer], 0)),
@@ -98,8 +138,7 @@ LAYOUTS: tuple[tuple[tuple[str, ...], str, Callable[..., Item]], ...] = (
         lambda goal, a, b, right: _question(f"Question: {goal}\nAnswer:", [a, b], right),
     ),
     (("sentence_good", "sentence_bad"), "pairs", lambda good, bad: _question("", [good, bad], 0)),
-    (("sentence", "label"), "finetune", lambda one, label: glue.example([one], label)),
-    (("sentence1", "sentence2", "label"), "finetune", lambda one, two, label: glue.example([one, two], label)),
+    *(((*fields, "label"), "finetune", _example) for fields in SENTENCE_FIELDS),
     # LAMBADA on the Hub is whole passages, whose last word is the answer.
     (("text",), "completion", lambda text: _question(text.rpartition(" ")[0], [text.rpartition(" ")[2]], 0)),
 )
@@ -166,7 +205,7 @@ def _shuffled(items: list[Item]) -> tuple[Item, ...]:
 
 
 def _read(settings: EvalSettings, paths: tuple[str, ...]) -> tuple[str, list[Item], list[Item], list[str]]:
-    """The kind, the items, those to fine-tune on, and the text to keep out of pretraining."""
+    """The kind, the items, those to fine-tune on, and the documents of held-out text."""
     train: list[Item] = []
     if os.path.isdir(paths[0]) and (files := glue.split_files(paths[0])):
         kind, (train, items) = "finetune", map(glue.read, files)
@@ -176,7 +215,7 @@ def _read(settings: EvalSettings, paths: tuple[str, ...]) -> tuple[str, list[Ite
     else:
         kind, items = _structured(paths, "finetune" if settings.train else settings.kind)
         train = _structured(settings.train, kind)[1] if settings.train else []
-    return kind, items, train, [item_text(item) for item in items]
+    return kind, items, train, []
 
 
 def load_evaluation(name: str, settings: EvalSettings) -> Evaluation:

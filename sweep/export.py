@@ -1,23 +1,24 @@
 """Apply a decision, or a given threshold, to the whole corpus."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keepline.filtering import overlap
-from keepline.filtering.corpus import Corpus
 from keepline.filtering.errors import InputError
-from keepline.filtering.export_folder import write_export
+from keepline.filtering.export_folder import Mark, check_folder, claim_folder, write_export
+from keepline.filtering.locks import locked
+from keepline.filtering.reach import reaches
 from keepline.filtering.rules import Cut, Rule
 from keepline.filtering.store import digest, place
-from keepline.filtering.tiering import Tiering
+from keepline.filtering.tiering import WORK, Tiering
 from keepline.filtering.token_files import token_files
-from keepline.sweep.evaluations import load_evaluation
+from keepline.sweep.basis import DECISION
+from keepline.sweep.config import Config
 from keepline.sweep.plan import Plan, make_plan
 from keepline.sweep.progress import log
-from keepline.sweep.quantities import short
 from keepline.sweep.run import Session
-from keepline.sweep.scale import pool_reading
+from keepline.sweep.scale import open_pool
 from keepline.sweep.scored import Scored, tabulate
 from keepline.sweep.study import Study
 from keepline.sweep.tabular import frame
@@ -46,18 +47,15 @@ def _chosen(plan: Plan, study: Study) -> tuple[str, Rule, list[str]]:
         if not plan.candidates.measure({name: rule})[0].unique_tokens:
             raise InputError(f"export.threshold: {name} keeps nothing; `keepline plan` shows what the scores are")
         return name, rule, []
-    decision = study.read("decision.json")
-    if not decision:
+    if not (stored := plan.answers.last_decision):
         raise InputError(f"{study.out} holds no decision; finish `keepline run` first, or give export.threshold=VALUE")
-    if decision["question"] != plan.question_key:
-        budget = decision["budget"]
+    if not plan.answers.decision:
         raise InputError(
-            f"the decision in {study.out} is for another corpus, filter or budget "
-            f"({short(budget['params'])} parameters on {short(budget['tokens'])} tokens); "
+            f"the decision in {study.out} is for another {plan.answers.change(DECISION)}; "
             "give the settings that `run` had, run it again, or give export.threshold=VALUE"
         )
-    doubt = [f"The verdict was unresolved: {'; '.join(decision['doubts'])}."] if decision["doubts"] else []
-    return decision["id"], Rule.from_json(decision["rule"]), doubt
+    doubt = [f"The verdict was unresolved: {'; '.join(stored.doubts)}."] if stored.doubts else []
+    return stored.id, stored.rule, doubt + plan.notes
 
 
 def _lower_cuts(plan: Plan, rule: Rule) -> tuple[Cut, ...]:
@@ -71,43 +69,62 @@ def _lower_cuts(plan: Plan, rule: Rule) -> tuple[Cut, ...]:
     return tuple(arm.rule.cut for arm in sorted(arms, key=lambda arm: arm.unique_tokens) if arm.rule.cut)
 
 
-def _whole_corpus(scored: Scored) -> Scored:
+def _whole_corpus(plan: Plan) -> Scored:
     """The pool, scored by the tokenizer and scorers that the study froze."""
-    settings = scored.config.corpus
+    scored, settings = plan.scored, plan.config.corpus
     if not (settings.pool or settings.sample):
         return scored
     log.info("Scoring the whole pool")
-    pool = Corpus.open(pool_reading(scored), scored.corpus.storage, scored.corpus.workers)
-    return tabulate(scored.config, pool, scored.tokenizer, scored.scorers)
+    return tabulate(plan.config, open_pool(scored), scored.tokenizer, scored.scorers, plan.guarded)
+
+
+def _locations(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _locations(item)
+    elif isinstance(value, str) and (value.startswith("/") or "://" in value):
+        yield value
+
+
+def _folder(config: Config, study: Study) -> Path:
+    """Where the export goes, once it is known to lie apart from all that the config reads."""
+    folder = place(config.export.path) if config.export.path else study.storage / "export"
+    inputs = config.model_dump(mode="json", include={"corpus", "tokenizer", "filter", "eval", "audit"})
+    for location in _locations(inputs):
+        if reaches(location, str(folder)):
+            raise InputError(
+                f"an export to {folder} could overwrite or add to {location}, which this study reads; "
+                "set export.path to a folder outside the corpus"
+            )
+    check_folder(folder, study.state.id, config.export.ids_only)
+    return folder
 
 
 def export_study(session: Session) -> Export:
     config, study = session.config, session.study
-    folder = place(config.export.path) if config.export.path else study.storage / "export"
-    for location in (*config.corpus.path, *(config.corpus.pool or ())):
-        if f"{config.export.path}/".startswith(f"{location.rstrip('/')}/"):
-            raise InputError("export.path must be a folder outside the corpus")
+    folder = _folder(config, study)
     plan = make_plan(config, study, session.workers)
     name, rule, notes = _chosen(plan, study)
     layout, corpus = config.export.tokens, plan.scored.corpus
     tokens = token_files(corpus, config.tokenizer, layout, config.export.end_token) if layout else None
     job = Tiering(rule, _lower_cuts(plan, rule), tokens, config.export.ids_only, folder)
-
-    evaluations = [load_evaluation(name, settings) for name, settings in config.eval.items()]
-    sets = sorted({overlap.save_ngrams(one.documents, study.storage) for one in evaluations if one.documents})
-    whole = _whole_corpus(plan.scored)
-    whole = whole.without_overlap(sets)
+    whole = _whole_corpus(plan)
     if config.corpus.total_tokens and not (config.corpus.pool or config.corpus.sample):
         notes.append("This is the sample alone. Name the pool's files in corpus.pool to export all of it.")
 
     about: dict[str, Any] = {"format": EXPORT_FORMAT, "arm": name, "rule": asdict(rule)}
     about["lower_cuts"] = list(map(asdict, job.lower))
     about["tokenizer"] = Path(whole.tokenizer).name
-    about["token_files"] = job.tokens and {
-        "format": config.export.tokens,
-        "dtype": job.tokens.layout.dtype.name,
-        "end_token": job.tokens.end_token,
+    about["token_files"] = tokens and {
+        "format": layout,
+        "dtype": tokens.layout.dtype.name,
+        "end_token": tokens.end_token,
     }
     log.info("Writing tiers")
-    key = digest(about, whole.key, [shard.names for shard in whole.corpus.shards], sets, job.ids_only)
-    return Export(folder, write_export(job, whole.views, key, about, session.workers), notes)
+    views = whole.views_under([rule])
+    tables = whole.key, [found.name for found in views[0].duplicates.values()], [view.shard.names for view in views]
+    mark = Mark(study.state.id, digest(about, tables, job.ids_only), name, job.ids_only)
+    with locked(folder / WORK, study.out):
+        if replaced := claim_folder(folder, mark, session.workers):
+            notes.append(f"This replaces the study's earlier export there, at {replaced}.")
+        return Export(folder, write_export(job, views, about, session.workers), notes)

@@ -11,6 +11,7 @@ SET_ASIDE = {
     "broken": "broken",
     "duplicates": "duplicates",
     "prefiltered": "removed by filter.before",
+    "overlap": "that overlap an evaluation",
 }
 
 
@@ -40,7 +41,7 @@ def about_corpus(plan: Plan) -> list[str]:
     said.append(
         f"Budget: {short(budget.params)} parameters on {short(budget.tokens)} tokens, {flops(budget.flops)} FLOPs."
     )
-    return said
+    return said + plan.notes
 
 
 def about_sweep(plan: Plan) -> list[str]:
@@ -65,8 +66,8 @@ def about_sweep(plan: Plan) -> list[str]:
     neediest = max(outline["first_trials"], key=lambda trial: trial["unique_tokens"] / held[trial["arm"]])
     if neediest["unique_tokens"] > held[neediest["arm"]]:
         said.append(
-            f"`run` may stop: a proxy for {neediest['arm']} needs {short(neediest['unique_tokens'])} unique tokens "
-            f"of its own vocabulary, and the sample holds {short(held[neediest['arm']])} of the study's."
+            f"`run` may skip an arm: a proxy for {neediest['arm']} needs {short(neediest['unique_tokens'])} "
+            f"unique tokens of its own vocabulary, and the sample holds {short(held[neediest['arm']])} of the study's."
         )
     beyond = f"The real run is {short(outline['beyond'])} times the compute of the largest proxy."
     return [*said, "These trials are at the real budget." if outline["at_real_budget"] else beyond]

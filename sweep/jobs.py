@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from keepline.filtering.errors import Damaged
 from keepline.filtering.store import digest, read_json
 from keepline.trainers.recipe import TRAINER_VERSION, Recipe
 from keepline.trainers.shapes import Shape
@@ -43,6 +44,8 @@ class CustomTrainer:
 
 @dataclass(frozen=True)
 class Job:
+    """`trained_as` is the key of a finished trial that is only to be judged again, whatever its text is called now."""
+
     storage: Path
     shape: Shape
     recipe: Recipe
@@ -52,6 +55,7 @@ class Job:
     exams: Mapping[str, Exam]
     keep_model: bool = True
     custom: CustomTrainer | None = None
+    trained_as: str = ""
 
     @property
     def determinants(self) -> dict[str, Any]:
@@ -66,7 +70,7 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        return digest(self.determinants)
+        return self.trained_as or digest(self.determinants)
 
     @property
     def tokens(self) -> int:
@@ -88,7 +92,7 @@ class Job:
         """None if the trial has not finished, or a crash of the machine left its record damaged."""
         try:
             return dict(read_json(self.record_file))
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, Damaged):
             return None
 
     def is_done(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from keepline.filtering.errors import InputError
@@ -21,38 +21,42 @@ from keepline.sweep.ladder import Rung
 from keepline.sweep.plan import Plan
 from keepline.sweep.progress import Progress
 from keepline.sweep.quantities import short
-from keepline.sweep.scored import Scored
 from keepline.sweep.trials import Result, Trial
 
 # A trial draws its spans from a seeded share of the arm this large, or from all of it.
 POOL_TOKENS, POOL_PER_TRIAL = 50_000_000, 3
-# Evaluation overlap and another vocabulary can leave a pool a little short. The trial then takes all of it.
+# Another vocabulary can leave a pool a little short. The trial then takes all of it.
 SHORTFALL = 0.9
+MORE_TEXT = "Give a larger sample, lower sweep.flops, or list looser filter.thresholds"
+
+
+def _shortfall(trial: Trial, room: int) -> str | None:
+    needs = f"needs {short(trial.unique_tokens)} unique tokens for a proxy, and the corpus as read holds {short(room)}"
+    return needs if room < SHORTFALL * trial.unique_tokens else None
 
 
 class StudyLab:
-    """`scored` has evaluation overlap marked. `after_round` gets all results so far."""
+    """`after_round` gets all results so far."""
 
     def __init__(
         self,
         plan: Plan,
-        scored: Scored,
         evaluations: Sequence[Evaluation],
         launcher: Launcher,
         progress: Progress,
         after_round: Callable[[Sequence[Result]], None] = lambda results: None,
     ) -> None:
-        self._plan, self._scored, self._evaluations = plan, scored, evaluations
+        self._plan, self._scored, self._evaluations = plan, plan.scored, evaluations
         self._launcher, self._progress, self._after_round = launcher, progress, after_round
-        self._storage, self._settings = scored.corpus.storage, plan.config.trainer
+        self._storage, self._settings = plan.scored.corpus.storage, plan.config.trainer
         self._custom = custom_trainer.describe(plan.config)
         self._yields: dict[str, Yield] = {}
         self._tokenizers: dict[int, str] = {}
         self.results: list[Result] = []
         self.at_share, self.control = plan.candidates.at_share, plan.candidates.control
         for evaluation in evaluations:
-            if not (file := self._exam_file(evaluation)).exists():
-                write_json(file, {"kind": evaluation.kind, "items": evaluation.items, "train": evaluation.train})
+            exam = {"kind": evaluation.kind, "items": evaluation.items, "train": evaluation.train}
+            write_json(self._exam_file(evaluation), exam)
 
     def _exam_file(self, evaluation: Evaluation) -> Path:
         return self._storage / "cache" / "evaluations" / f"{evaluation.key}.json"
@@ -70,19 +74,22 @@ class StudyLab:
             self._yields[asked] = sum(parts, Yield())
         kept, tokenizer = self._yields[asked], self._tokenizer(rung.shape.vocab)
         wanted = max(POOL_TOKENS, POOL_PER_TRIAL * rung.tokens)
-        share = min(1.0, 2.0 ** math.ceil(math.log2(wanted / max(1, kept.trainable))))
+        share = min(1.0, 2.0 ** math.ceil(math.log2(wanted / max(1, kept.tokens))))
         name = digest(kept.identity, share, Path(tokenizer).name, rung.shape.end_token)
         return PoolOrder(rule, tier, share, tokenizer, rung.shape.end_token, self._storage / POOLS / name)
 
+    def _stage(self, orders: Sequence[PoolOrder]) -> None:
+        stage(self._scored.corpus, self._scored.views_under(order.rule for order in orders), orders)
+
     def _sizes(self, orders: Sequence[PoolOrder]) -> list[int]:
         """Sizes are remembered, so that a finished study is replayed without tokenising anything."""
-        corpus = self._scored.corpus
+        corpus, stage_all = self._scored.corpus, cache(partial(self._stage, orders))
 
-        def measure(order: PoolOrder) -> str:
-            stage(corpus, self._scored.views, orders)
-            return str((order.folder / "tokens.bin").stat().st_size // 2)
+        def measure(order: PoolOrder) -> int:
+            stage_all()
+            return (order.folder / "tokens.bin").stat().st_size // 2
 
-        return [int(corpus.remembered(f"pool-{order.folder.name}", partial(measure, order))) for order in orders]
+        return [corpus.remembered(f"pool-{order.folder.name}", partial(measure, order)) for order in orders]
 
     def room(self, arm: Arm, rung: Rung) -> float:
         return max(1, self._sizes([self._order(arm.rule, Tier.KEPT, rung)])[0])
@@ -94,12 +101,8 @@ class StudyLab:
     def _phases(self, trial: Trial) -> tuple[Phase, ...]:
         orders, arm = self._orders(trial), trial.arm
         *early_room, room = self._sizes(orders)
-        if room < SHORTFALL * trial.unique_tokens:
-            raise InputError(
-                f"a proxy for {arm.id} needs {short(trial.unique_tokens)} unique tokens, and the corpus as read holds "
-                f"{short(room)} for it once evaluation overlap is out. Give a larger sample, lower sweep.flops, "
-                "or list looser filter.thresholds"
-            )
+        if reason := _shortfall(trial, room):
+            raise InputError(f"{arm.id} {reason}. {MORE_TEXT}")
         early = round(trial.rung.tokens * trial.early_share) if any(early_room) else 0
         late = trial.rung.tokens - early
         kept = Phase(orders[-1].folder.name, late, min(trial.unique_tokens, room, late), min(1.0, trial.epochs))
@@ -109,7 +112,7 @@ class StudyLab:
         discards = trial.rung.tokens / trial.epochs * (1 - arm.share) / arm.share
         return Phase(orders[0].folder.name, early, max(1, round(min(early, discards, *early_room))), 1.0), kept
 
-    def job(self, trial: Trial) -> Job:
+    def job(self, trial: Trial, trained_as: str = "") -> Job:
         recipe, exams = self._settings.recipe, {}
         if trial.weight_decay is not None:
             recipe = replace(recipe, weight_decay=trial.weight_decay)
@@ -123,17 +126,26 @@ class StudyLab:
             shape,
             recipe,
             trial.seed,
-            self._phases(trial),
+            () if trained_as else self._phases(trial),
             self._tokenizer(shape.vocab),
             exams,
             keep,
             self._custom,
+            trained_as,
         )
 
-    def prepare(self, trials: Sequence[Trial]) -> list[Job]:
-        """Jobs for `trials`, with their pools measured in one pass. Raises if one needs more text than there is."""
-        self._sizes([order for trial in trials for order in self._orders(trial)])
-        return [self.job(trial) for trial in trials]
+    def unfed(self, trials: Sequence[Trial]) -> dict[str, str]:
+        """The arms for which there is too little text for one of `trials`, each with the reason."""
+        rooms = self._sizes([self._order(trial.arm.rule, Tier.KEPT, trial.rung) for trial in trials])
+        found = ((trial.arm.id, _shortfall(trial, room)) for trial, room in zip(trials, rooms, strict=True))
+        return {name: reason for name, reason in found if reason}
+
+    def _jobs(self, trials: Sequence[Trial], keys: Sequence[str]) -> list[Job]:
+        finished = [self.job(trial, key) for trial, key in zip(trials, keys, strict=False)]
+        if finished and not any(job.needs_training() for job in finished):
+            return finished
+        self._sizes([order for trial in trials for order in self._orders(trial)])  # in one pass
+        return list(map(self.job, trials))
 
     def _result(self, trial: Trial, job: Job) -> Result:
         record = job.record()
@@ -144,12 +156,13 @@ class StudyLab:
                 "arms that are not matched on tokens cannot be compared"
             )
         metrics = {} if record["diverged"] else {name: record["results"][exam.key] for name, exam in job.exams.items()}
-        unique = sum(phase.unique_tokens for phase in job.phases)
+        unique = sum(phase["unique_tokens"] for phase in record["phases"])
         details = (record["diverged"], job.key, record["seconds"], record["hardware"], record["curve"])
         return Result(trial, metrics, record["tokens_trained"], unique, *details)
 
-    def train(self, trials: Sequence[Trial]) -> list[Result]:
-        jobs = self.prepare(trials)
+    def train(self, trials: Sequence[Trial], keys: Sequence[str] = ()) -> list[Result]:
+        """With the `keys` that the trials had when they ran, they are only judged again, if all of them can be."""
+        jobs = self._jobs(trials, keys)
         trial_of = {job.key: trial for job, trial in zip(jobs, trials, strict=True)}
         distinct = sorted({job.key: job for job in jobs}.values(), key=lambda job: -trial_of[job.key].rung.flops)
         waiting = [job for job in distinct if not job.is_done()]
@@ -162,9 +175,7 @@ class StudyLab:
         errors: list[str] = []
         if waiting:
             training = [trial_of[job.key] for job in waiting if job.needs_training()]
-            stage(
-                self._scored.corpus, self._scored.views, [order for trial in training for order in self._orders(trial)]
-            )
+            self._stage([order for trial in training for order in self._orders(trial)])
 
             def finished(job: Job) -> None:
                 trial = trial_of[job.key]

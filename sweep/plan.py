@@ -9,20 +9,30 @@ from typing import TYPE_CHECKING, Any
 
 from keepline.filtering.encoders import load_encoder
 from keepline.filtering.errors import InputError
+from keepline.filtering.item_index import Guarded
+from keepline.filtering.rules import Rule
 from keepline.filtering.store import digest
 from keepline.filtering.workers import Workers
+from keepline.filtering.yields import Yield
+from keepline.sweep import custom_trainer
 from keepline.sweep.arms import Arm, Candidates
 from keepline.sweep.audit import Audit
+from keepline.sweep.basis import Basis
 from keepline.sweep.budget import Budget
-from keepline.sweep.budget_map import BudgetMap, Point
+from keepline.sweep.budget_map import Point
 from keepline.sweep.config import Config
 from keepline.sweep.effective_data import best_split
+from keepline.sweep.evaluations import Evaluation, load_evaluation
 from keepline.sweep.ladder import DEFAULT_FLOPS, Ladder, choose_ladder, trials_wanted
+from keepline.sweep.migrations import Present
 from keepline.sweep.quantities import short
+from keepline.sweep.records import Answers
 from keepline.sweep.scale import measure_scale
 from keepline.sweep.scored import Scored, score_corpus
 from keepline.sweep.search import first_trials
 from keepline.sweep.study import Study
+from keepline.sweep.suite import target_of
+from keepline.trainers.recipe import TRAINER_VERSION
 from keepline.trainers.shapes import GRID, Shape
 
 if TYPE_CHECKING:
@@ -42,14 +52,19 @@ def gpu_count() -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """`ladder` is None when the allowance buys no sweep, and `obstacle` then says why `run` would stop."""
+    """`ladder` is None when the allowance buys no sweep, and `obstacle` then says why `run` would stop.
+
+    `guarded` is the evaluation text that is kept out of every arm, and `answers` what the study has found before.
+    """
 
     candidates: Candidates
     all_arms: Sequence[Arm]
     shapes: Sequence[Shape]
+    evaluations: Sequence[Evaluation]
+    guarded: Sequence[Guarded]
     ladder: Ladder | None
-    obstacle: str | None = None
-    from_map: Point | None = None
+    obstacle: str | None
+    answers: Answers
     audit: Audit | None = None
 
     @property
@@ -81,24 +96,32 @@ class Plan:
         columns = ("id", "threshold", "share", "documents", "unique_tokens", "epochs", "effective_tokens", "skipped")
         return pd.DataFrame([{name: getattr(arm, name) for name in columns} for arm in self.all_arms])
 
-    @cached_property
-    def pool_key(self) -> str:
-        """Changes with anything that changes what a rule keeps."""
-        names = [one.label for one in (*self.config.filter.swept, *self.config.filter.before)]
-        tables = sorted(view.scores[name].parts[-2:] for view in self.scored.views for name in names)
-        sides = [(one.higher_is_better, one.per_source, one.exempt, one.missing) for one in self.config.filter.swept]
-        scale = self.candidates.scale
-        return digest(tables, sides, repr(self.scored.base), scale.total_tokens, scale.unique_share)
-
     @property
-    def question_key(self) -> str:
-        """A decision answers for one pool and one budget."""
-        return digest(self.pool_key, self.budget.params, self.budget.tokens)
+    def from_map(self) -> Point | None:
+        return self.answers.budget_map.at(self.budget.tokens) if self.answers.budget_map else None
+
+    def _recounted(self, arms: Sequence[Arm]) -> list[Arm]:
+        return self.candidates.measure({arm.id: arm.rule for arm in arms})
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What has moved under a decision that still stands."""
+        arms = self.answers.arms
+        moved = [
+            f"{old.id} from {old.unique_tokens:,} to {new.unique_tokens:,}"
+            for old, new in zip(arms, self._recounted(arms) if arms else (), strict=True)
+            if old.unique_tokens != new.unique_tokens
+        ]
+        return [
+            "An added evaluation or a newer keepline has changed the unique tokens since the trials ran: "
+            f"{', '.join(moved)}. The decision rests on the earlier counts; "
+            "`keepline run` with sweep.search_again=true trains on the new ones."
+        ] * bool(moved)
 
     def with_arms(self, arms: Sequence[Arm]) -> "Plan":
         known = {arm.id for arm in self.all_arms}
-        added = {arm.id: replace(arm, refined=True) for arm in arms if arm.id not in known}
-        return replace(self, all_arms=self.candidates.ordered([*self.all_arms, *added.values()]))
+        added = [replace(arm, refined=True) for arm in self._recounted([arm for arm in arms if arm.id not in known])]
+        return replace(self, all_arms=self.candidates.ordered([*self.all_arms, *added]))
 
     def split(self, arm: Arm) -> dict[str, int] | None:
         """Given FLOPs alone, how the published law would spend them on this arm's data."""
@@ -128,7 +151,7 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         scale = self.candidates.scale
         return {
-            "question": self.question_key,
+            "question": self.answers.now.question,
             "documents": self.documents,
             "budget": asdict(self.budget),
             "arms": [arm.to_json() | {"best_split": self.split(arm)} for arm in self.all_arms],
@@ -139,6 +162,7 @@ class Plan:
             "tokenizer": f"tokenizers/{Path(self.scored.tokenizer).name}",
             "sweep": self.sweep_outline(),
             "obstacle": self.obstacle,
+            "notes": self.notes,
             "from_map": self.from_map and asdict(self.from_map),
         }
 
@@ -170,26 +194,50 @@ def _check_runnable(config: Config, arms: Sequence[Arm], budget: Budget) -> None
         )
 
 
+def _basis(candidates: Candidates, evaluations: Sequence[Evaluation]) -> Basis:
+    """All but `search`, which takes the ladder."""
+    scored, scale, budget = candidates.scored, candidates.scale, candidates.budget
+    config, custom = scored.config, custom_trainer.describe(scored.config)
+    names = [one.label for one in (*config.filter.swept, *config.filter.before)]
+    tables = sorted(view.scores[name].parts[-2:] for view in scored.views for name in names)
+    sides = [(one.higher_is_better, one.per_source, one.exempt, one.missing) for one in config.filter.swept]
+    tokenizer = config.trainer.tokenizer and Path(scored.corpus.tokenizer(config.trainer.tokenizer)).name
+    return Basis(
+        pool=digest(tables, sides, repr(scored.base), scale.total_tokens, scale.unique_share),
+        budget=(budget.params, budget.tokens),
+        target=target_of(config.eval, [one.key for one in evaluations]) if evaluations else None,
+        trainer=digest(asdict(config.trainer.recipe), tokenizer, custom and custom.version),
+        search="",
+    )
+
+
+def _search(config: Config, ladder: Ladder | None) -> str:
+    thresholds = [repr(one.thresholds) for one in config.filter.swept]
+    sweep = config.sweep.model_dump(mode="json", exclude={"search_again", "backtest_seeds"})
+    return digest(
+        thresholds, config.corpus.dedup, sweep, config.trainer.params, TRAINER_VERSION, repr(ladder and ladder.top)
+    )
+
+
 def make_plan(config: Config, study: Study, workers: Workers) -> Plan:
-    budget = config.budget.resolve()
-    scored = score_corpus(config, workers)
+    budget, trainer = config.budget.resolve(), config.trainer
+    evaluations = [load_evaluation(name, settings) for name, settings in config.eval.items()]
+    scored = score_corpus(config, guarded := study.guarded(evaluations), workers)
     candidates = Candidates(scored, measure_scale(scored), budget)
-    arms = candidates.initial()
+    arms, shapes, basis = candidates.initial(), _shapes(scored), _basis(candidates, evaluations)
     if arms[0].skipped:
         raise InputError("filter.before leaves no text; loosen it")
-    plan = Plan(candidates, arms, _shapes(scored), None)
+    ladder = obstacle = None
     try:
         _check_runnable(config, arms, budget)
         default = DEFAULT_FLOPS["gpu" if config.ray.gpus_per_trial or gpu_count() else "cpu"]
-        trained = [tuple(rung) for rung in study.get("rungs", {}).get(plan.question_key, [])]
-        trainer, count = config.trainer, len(plan.trainable)
-        ladder = choose_ladder(
-            budget, count, config.sweep, trainer.recipe, plan.shapes, default, trainer.params, trained
-        )
-        plan = replace(plan, ladder=ladder)
+        count, trained = sum(not arm.skipped for arm in arms), study.state.rungs.get(basis.question, ())
+        ladder = choose_ladder(budget, count, config.sweep, trainer.recipe, shapes, default, trainer.params, trained)
     except InputError as error:
-        plan = replace(plan, obstacle=str(error))
-    stored = study.read("map.json")
-    if stored and stored["pool"] == plan.pool_key:
-        plan = replace(plan, from_map=BudgetMap.from_json(stored).at(budget.tokens))
-    return plan
+        obstacle = str(error)
+
+    def count_with_overlap(rules: Sequence[Rule]) -> list[Yield]:
+        return [sum(parts, Yield()) for parts in scored.with_overlap().yields(rules)]
+
+    answers = study.answers(Present(replace(basis, search=_search(config, ladder)), config, ladder, count_with_overlap))
+    return Plan(candidates, arms, shapes, evaluations, guarded, ladder, obstacle, answers)

@@ -47,16 +47,13 @@ LOCAL_ENVIRONMENT = {
 }
 
 
-def _trainable(jobs: Sequence[Job], threads: int) -> Callable[[dict[str, int]], dict[str, int]]:
-    def trial(config: dict[str, int]) -> dict[str, int]:
-        os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(threads)))
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
-        from keepline.sweep.worker import run_job
+def _trial(config: dict[str, int], jobs: Sequence[Job], threads: int) -> dict[str, int]:
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(threads)))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
+    from keepline.sweep.worker import run_job
 
-        run_job(jobs[config["job"]])
-        return {"finished": 1}
-
-    return trial
+    run_job(jobs[config["job"]])
+    return {"finished": 1}
 
 
 class _Failed(NamedTuple):
@@ -165,8 +162,10 @@ class RayBackend:
         # Tune's own state is never read back: the trials' records are the truth.
         remove(storage := self._storage / "cache" / "tune")
         filesystem, path = remote(storage) or (None, str(storage))
+        # Parameters stay in Ray's memory. The rest of a trainable is saved, and a job may hold a command's secrets.
+        trainable = tune.with_parameters(_trial, jobs=jobs, threads=self._settings.cpus_per_trial)
         tuner = tune.Tuner(
-            tune.with_resources(_trainable(jobs, self._settings.cpus_per_trial), self._resources()),
+            tune.with_resources(trainable, self._resources()),
             param_space={"job": tune.grid_search(list(range(len(jobs))))},
             tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=self._settings.workers),
             run_config=tune.RunConfig(

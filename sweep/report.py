@@ -1,6 +1,6 @@
 """report.html and the files beside it, built from the plan and from whatever decision the study holds for it."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +18,7 @@ from keepline.sweep.config_file import as_yaml
 from keepline.sweep.effective_data import effective
 from keepline.sweep.plan import Plan
 from keepline.sweep.quantities import percent, short
+from keepline.sweep.records import DecisionRecord, Origin, RaceRun
 from keepline.sweep.sentences import epochs_text
 from keepline.sweep.study import Study
 from keepline.sweep.tabular import write_csv
@@ -26,7 +27,7 @@ PACKAGES = ("keepline", "torch", "tokenizers", "gigatoken", "ray", "mlflow", "nu
 
 
 def _budget_steps(
-    plan: Plan, fitted: BudgetMap | None, decision: Mapping[str, Any] | None
+    plan: Plan, fitted: BudgetMap | None, decision: DecisionRecord | None
 ) -> tuple[list[dict[str, Any]], int]:
     """Everything that the budget control shows, for each of its positions, and the position of this study's budget."""
     own, arms = plan.budget.tokens, [arm for arm in plan.all_arms if arm.unique_tokens]
@@ -35,7 +36,7 @@ def _budget_steps(
     for tokens in budgets:
         pick, basis = None, "no pick until `run` has fitted a budget map"
         if tokens == own and decision:
-            pick, basis = decision["id"], f"this study's decision, {decision['verdict']}"
+            pick, basis = decision.id, f"this study's decision, {decision.verdict}"
         elif fitted:
             point = fitted.at(tokens)
             pick, basis = point.pick, f"from the budget map, {'measured' if point.measured else 'extrapolated'}"
@@ -48,7 +49,7 @@ def _budget_steps(
 
 
 def _charts(
-    plan: Plan, fitted: BudgetMap | None, decision: Mapping[str, Any] | None, race: Any
+    plan: Plan, fitted: BudgetMap | None, decision: DecisionRecord | None, race: Sequence[RaceRun]
 ) -> dict[str, charts.Chart]:
     arms, drawn = [arm for arm in plan.all_arms if arm.unique_tokens], {}
     for index, settings in enumerate(plan.config.filter.swept):
@@ -64,14 +65,13 @@ def _charts(
         drawn["results"] = charts.results(decision, race)
     if fitted:
         drawn["budget-map"] = charts.budget_map(fitted, plan.budget.tokens)
-    if decision and any(trial["curve"] for trial in race):
+    if decision and any(trial.curve for trial in race):
         drawn["curves"] = charts.curves(race)
     return drawn
 
 
-def origin_of(plan: Plan) -> dict[str, Any]:
-    """What it takes to reproduce a result."""
-    return {"config": as_yaml(plan.config), "versions": {package: metadata.version(package) for package in PACKAGES}}
+def origin_of(plan: Plan) -> Origin:
+    return Origin(as_yaml(plan.config.given), {package: metadata.version(package) for package in PACKAGES})
 
 
 def _render(**values: Any) -> str:
@@ -90,16 +90,14 @@ def _render(**values: Any) -> str:
 def publish(study: Study, plan: Plan) -> tuple[Plan, dict[str, charts.Chart]]:
     """Write plan.json, audit.csv and report.html. Returns the plan with its audit, and the charts."""
     write_json(study.out / "plan.json", plan.to_json())
-    decision, sweep, stored_map = map(study.read, ("decision.json", "sweep.json", "map.json"))
-    if not (decision and sweep and decision["question"] == plan.question_key):
-        decision = None
-    fitted = BudgetMap.from_json(stored_map) if stored_map and stored_map["pool"] == plan.pool_key else None
-    audit = audit_arms(plan.scored, plan.all_arms, decision and decision["id"])
+    decision, fitted = plan.answers.decision, plan.answers.budget_map
+    sweep = plan.answers.last_sweep if decision else None
+    audit = audit_arms(plan.scored, plan.all_arms, decision.id if decision else None)
     if audit:
         write_csv(study.out / "audit.csv", audit.rows())
     else:
         (study.out / "audit.csv").unlink(missing_ok=True)
-    drawn = _charts(plan, fitted, decision, sweep and sweep["race"])
+    drawn = _charts(plan, fitted, decision, sweep.race if sweep else ())
     steps, own_step = _budget_steps(plan, fitted, decision)
     page = _render(
         name=study.out.name,
@@ -113,7 +111,7 @@ def publish(study: Study, plan: Plan) -> tuple[Plan, dict[str, charts.Chart]]:
         charts=drawn,
         steps=steps,
         own_step=own_step,
-        origin=sweep["origin"] if decision else origin_of(plan),
+        origin=sweep.origin if sweep else origin_of(plan),
         runtime=charts.runtime().replace("</script", "<\\/script").replace("<!--", "\\x3C!--"),
     )
     write_text(study.out / "report.html", page)

@@ -3,56 +3,79 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Final, Literal
 
 import numpy as np
 
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.dedup import deduplicate
+from keepline.filtering.dedup import Preference, deduplicate
 from keepline.filtering.errors import InputError
-from keepline.filtering.rules import Rule
+from keepline.filtering.rules import Cut, Rule
 from keepline.filtering.scorers import Noise
-from keepline.filtering.settings import Reading
+from keepline.filtering.store import digest
 from keepline.filtering.tables import score_shards
 from keepline.filtering.views import Columns, View
 from keepline.filtering.yields import Yield
 from keepline.sweep.quantities import short
 from keepline.sweep.scored import Scored
 
+# Student's t for 95% with the fewest files that a sample reads.
+_Z = 2.04
+
+
+def _margin(variance: float, unseen: float) -> float:
+    """A score interval's: it allows for a few documents of `unseen` tokens that the sample happened to miss."""
+    return _Z * math.sqrt(variance + (_Z * unseen / 2) ** 2) + _Z**2 * unseen / 2
+
 
 @dataclass(frozen=True)
 class Scale:
-    """`raw` and `unique` are the whole sample's yields in each shard, before and after exact deduplication."""
+    """`raw` and `unique` are the whole sample's yields in each shard, before and after exact deduplication.
+
+    `known` is what was known of the pool, from which its `total_tokens` follow. `sizes` are the shards' bytes.
+    """
 
     raw: Sequence[Yield]
     unique: Sequence[Yield]
     total_tokens: float | None = None
     unique_share: float = 1.0
+    known: Literal["tokens", "chars", "bytes"] = "tokens"
     shard_share: float = 1.0
+    sizes: Sequence[int] = ()
 
-    def _whole(self, rule: Rule) -> tuple[Sequence[Yield], float]:
-        """The part of the sample that `rule` chooses from, and that part's size in the pool."""
-        parts = self.raw if rule.dedup == "none" else self.unique
-        if self.total_tokens is None:
-            return parts, sum(part.tokens for part in parts)
-        return parts, self.total_tokens * (1.0 if rule.dedup == "none" else self.unique_share)
+    def _parts(self, rule: Rule) -> Sequence[Yield]:
+        return self.raw if rule.dedup == "none" else self.unique
 
     def factor(self, rule: Rule) -> float:
-        parts, pool = self._whole(rule)
-        return pool / max(1, sum(part.tokens for part in parts))
+        if self.total_tokens is None:
+            return 1.0
+        pool = self.total_tokens * (1.0 if rule.dedup == "none" else self.unique_share)
+        return pool / max(1, sum(part.tokens for part in self._parts(rule)))
 
     def interval(self, rule: Rule, kept_parts: Sequence[Yield]) -> tuple[int, int] | None:
-        """95% for U, from the sampling error of the share that is kept. The pool's stated size is taken as exact."""
+        """95% for U, which is estimated as a ratio to what is known of the pool."""
         if self.total_tokens is None:
             return None
-        parts, pool = self._whole(rule)
+        parts = self._parts(rule)
         kept, whole = sum(kept_parts, Yield()), sum(parts, Yield())
-        share = kept.tokens / whole.tokens
-        variance = (1 - share) ** 2 * kept.squared_tokens + share**2 * (whole.squared_tokens - kept.squared_tokens)
+        measures, products, squares = {
+            "tokens": ([part.tokens for part in parts], kept.squared_tokens, whole.squared_tokens),
+            "chars": ([part.chars for part in parts], kept.tokens_by_chars, whole.squared_chars),
+            "bytes": (self.sizes, 0, 0),
+        }[self.known]
+        ratio = kept.tokens / sum(measures)
+        variance = max(0.0, kept.squared_tokens - 2 * ratio * products + ratio**2 * squares)
         if self.shard_share < 1:  # whole files were drawn, and their documents are alike
-            residuals = [mine.tokens - share * all_.tokens for mine, all_ in zip(kept_parts, parts, strict=True)]
-            variance = max(variance, float(np.var(residuals, ddof=1)) * len(residuals))
-        margin = 1.96 * math.sqrt(variance) / whole.tokens
-        return round(pool * max(0, share - margin)), round(pool * min(1, share + margin))
+            residuals = [mine.tokens - ratio * measure for mine, measure in zip(kept_parts, measures, strict=True)]
+            variance = max(variance, float(np.var(residuals, ddof=1)) * len(residuals) * (1 - self.shard_share))
+        # How far one more document of a typical token's length would move the estimate, if kept and if dropped.
+        typical, share = whole.squared_tokens / whole.tokens, kept.tokens / whole.tokens
+        up, down = (
+            (typical, 0.0) if self.known == "bytes" else (typical * (1 - share), typical * share * bool(rule.cut))
+        )
+        low, high = max(0, kept.tokens - _margin(variance, down)), kept.tokens + _margin(variance, up)
+        high = min(high, whole.tokens) if self.known == "tokens" else high
+        return max(kept.tokens, round(low * self.factor(rule))), round(high * self.factor(rule))
 
 
 def _characters(view: View) -> tuple[int, int]:
@@ -61,37 +84,42 @@ def _characters(view: View) -> tuple[int, int]:
     return int(chars.sum()), int(chars[columns.tiers(Rule()) == 0].sum())
 
 
-def pool_reading(scored: Scored) -> Reading:
-    settings = scored.config.corpus
-    return settings.reading.model_copy(update={"path": settings.pool or settings.path})
+def open_pool(scored: Scored) -> Corpus:
+    settings, corpus = scored.config.corpus, scored.corpus
+    reading = settings.reading.model_copy(update={"path": settings.pool or settings.path})
+    return Corpus.open(reading, corpus.storage, corpus.workers, leave_out=scored.config.evaluation_paths)
 
 
 def _hash_pool(scored: Scored) -> tuple[int, int]:
     """The whole pool's characters, in all and in distinct documents, from a pass that tokenises nothing."""
-    pool = Corpus.open(pool_reading(scored), scored.corpus.storage, scored.corpus.workers)
+    pool = open_pool(scored)
     tables = score_shards(pool, None, {"hashes": Noise()})
-    views = [View(shard, pool.reading, paths) for shard, paths in zip(pool.shards, tables, strict=True)]
-    total, unique = np.sum(list(pool.workers.map(_characters, deduplicate(pool, views, (), "", False))), axis=0)
+    folder = pool.cache / "duplicates" / digest([paths["hashes"].parts[-2:] for paths in tables])
+    views = [
+        View(shard, index, pool.reading, paths, duplicates={repr(Rule()): folder})
+        for index, (shard, paths) in enumerate(zip(pool.shards, tables, strict=True))
+    ]
+    deduplicate(pool, views, "exact", Preference(Cut("hashes"), False), "", folder)
+    total, unique = np.sum(list(pool.workers.map(_characters, views)), axis=0)
     return int(total), int(unique)
 
 
 def measure_scale(scored: Scored) -> Scale:
     settings, corpus = scored.config.corpus, scored.corpus
-    # The arms need the base rule's yield next, and asking now saves a pass over the tables.
-    raw, unique, _ = scored.yields([Rule(dedup="none"), Rule(dedup="exact"), scored.base])
     if not settings.is_sample:
-        return Scale(raw, unique)
+        return Scale((), ())
+    raw, unique = scored.with_overlap().yields([Rule(dedup="none"), Rule(dedup="exact")])
     tokens = sum(part.tokens for part in raw)
     total = tokens / corpus.shard_share / corpus.document_share
     if isinstance(settings.unique_share, float):
         share = settings.unique_share
     else:
         chars, unique_chars = _hash_pool(scored)
-        sample_chars = sum(count for count, _ in corpus.workers.map(_characters, scored.views))
-        total, share = tokens * chars / sample_chars, unique_chars / chars
+        total, share = tokens * chars / sum(part.chars for part in raw), unique_chars / chars
     total = settings.total_tokens or total
     if total < 0.95 * tokens:
         raise InputError(
             f"corpus.total_tokens is {short(total)}, yet the sample alone holds {short(tokens)}; give the pool's size"
         )
-    return Scale(raw, unique, total, share, corpus.shard_share)
+    known: Final = "tokens" if settings.total_tokens else "chars" if settings.unique_share == "measure" else "bytes"
+    return Scale(raw, unique, total, share, known, corpus.shard_share, [shard.size for shard in corpus.shards])

@@ -1,17 +1,18 @@
 """A config's corpus, scored and deduplicated, and the questions that can be asked of it without rereading text."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.dedup import deduplicate
+from keepline.filtering.dedup import Preference, deduplicate
 from keepline.filtering.errors import InputError
+from keepline.filtering.item_index import Guarded
 from keepline.filtering.overlap import find_overlap
 from keepline.filtering.rules import Bounds, Cut, Rule, Tier
 from keepline.filtering.scorers import Scorer
-from keepline.filtering.store import digest, read_json, write_text
+from keepline.filtering.store import digest, read_json, write_json
 from keepline.filtering.tables import score_shards
 from keepline.filtering.views import View
 from keepline.filtering.workers import Workers
@@ -21,6 +22,10 @@ from keepline.sweep.thresholds import Threshold
 
 # The random filter of `sweep.control`, with a seed of its own so that it differs from a swept `random`.
 CONTROL = ScoreSettings.model_validate({"score": {"random": 1_000_003}, "name": "control"})
+
+
+def _open_cut(settings: ScoreSettings) -> Cut:
+    return Cut(settings.label, exempt=settings.exempt, keep_missing=settings.missing == "keep")
 
 
 def _bounds(distribution: Distribution, threshold: Threshold) -> Bounds:
@@ -36,13 +41,32 @@ class Scored:
     tokenizer: str
     scorers: dict[str, Scorer]
     views: list[View]
-    _distributions: dict[str, dict[str, Distribution]] = field(default_factory=dict)
+    _distributions: dict[str, dict[str, Distribution]] = field(default_factory=dict, init=False)
+    _deduplicated: set[tuple[Path, str]] = field(default_factory=set, init=False)
 
     @cached_property
     def key(self) -> str:
         """Changes when any table does."""
         tables = [[(name, path.parts[-2:]) for name, path in view.scores.items()] for view in self.views]
-        return digest(tables, self.config.filter.higher_is_better)
+        return digest(tables, list(self.views[0].overlap), self.config.filter.higher_is_better)
+
+    def _preference(self, rule: Rule) -> Preference:
+        """Without a filter, the copies that stay are those of the main scorer's thresholds."""
+        filters = self.config.filter
+        cut = rule.cut or _open_cut(filters)
+        settings = next(one for one in (*filters.swept, *filters.before, CONTROL) if one.label == cut.scorer)
+        return Preference.of(cut, settings.higher_is_better, rule.fixed)
+
+    def views_under(self, rules: Iterable[Rule]) -> list[View]:
+        """The views, with the duplicates under each of `rules` marked."""
+        folders = {}
+        for rule in (rule for rule in rules if rule.dedup != "none"):
+            preference = self._preference(rule)
+            folders[repr(rule)] = folder = self.corpus.cache / "duplicates" / digest(self.key, repr(preference))
+            if (folder, rule.dedup) not in self._deduplicated:
+                deduplicate(self.corpus, self.views, rule.dedup, preference, self.tokenizer, folder)
+                self._deduplicated.add((folder, rule.dedup))
+        return [replace(view, duplicates=folders) for view in self.views]
 
     @cached_property
     def fixed(self) -> tuple[Cut, ...]:
@@ -57,12 +81,12 @@ class Scored:
         return Rule(None, self.config.corpus.dedup[0], self.fixed)
 
     def distribution(self, settings: ScoreSettings, base: Rule, by_source: bool = False) -> dict[str, Distribution]:
-        cut = Cut(settings.label, exempt=settings.exempt, keep_missing=settings.missing == "keep")
-        question = (base, cut, settings.higher_is_better, by_source)
+        rule = replace(base, cut=_open_cut(settings))
+        question = (rule, settings.higher_is_better, by_source)
         key = digest(self.key, repr(question))
         if key not in self._distributions:
             cache = self.corpus.cache / "histograms" / f"{key}.parquet"
-            self._distributions[key] = distributions(self.views, *question, self.corpus.workers, cache)
+            self._distributions[key] = distributions(self.views_under([rule]), *question, self.corpus.workers, cache)
         found = self._distributions[key]
         if not any(len(one.scores) for one in found.values()):
             raise InputError(f"no document is left for {settings.label} to cut; loosen filter.before or filter.exempt")
@@ -70,7 +94,7 @@ class Scored:
 
     def cut(self, settings: ScoreSettings, threshold: Threshold, base: Rule) -> Cut:
         """Turn a threshold into bounds. A share is a share of the tokens that `base` keeps."""
-        cut = Cut(settings.label, exempt=settings.exempt, keep_missing=settings.missing == "keep")
+        cut = _open_cut(settings)
         if not threshold.is_share:
             if settings.per_source:
                 raise InputError(
@@ -87,49 +111,49 @@ class Scored:
         return replace(cut, low=low, high=high, by_source=own)
 
     def _key_of(self, question: str, rule: Rule) -> str:
-        return digest(question, self.key, repr(rule), [path.parent.name for path in self.views[0].overlap])
+        return digest(question, self.key, repr(rule), repr(self._preference(rule)))
 
     def yields(self, rules: Sequence[Rule], tier: Tier = Tier.KEPT) -> list[list[Yield]]:
         """For each rule, its yield in each shard. Those that this study has not asked for before take one pass."""
-        files = [self.corpus.cache / "yields" / self._key_of(tier.name, rule) for rule in rules]
+        files = [self.corpus.cache / "yields" / f"{self._key_of(tier.name, rule)}.json" for rule in rules]
         if new := {file: rule for file, rule in zip(files, rules, strict=True) if not file.exists()}:
-            found = yields_by_shard(self.views, list(new.values()), self.corpus.workers, tier)
+            found = yields_by_shard(self.views_under(new.values()), list(new.values()), self.corpus.workers, tier)
             for file, parts in zip(new, found, strict=True):
-                write_text(file, json.dumps([list(vars(part).values()) for part in parts]))
+                write_json(file, [list(vars(part).values()) for part in parts])
         return [[Yield(*part) for part in read_json(file)] for file in files]
 
     def counts_under(self, rule: Rule) -> dict[str, int]:
         """Records by why they were set aside."""
-        key = self._key_of("counts", rule)
-        counted = self.corpus.remembered(key, lambda: json.dumps(count_records(self.views, rule, self.corpus.workers)))
-        return dict(json.loads(counted))
+        key, workers = self._key_of("counts", rule), self.corpus.workers
+        return dict(self.corpus.remembered(key, lambda: count_records(self.views_under([rule]), rule, workers)))
 
     @cached_property
     def counts(self) -> dict[str, int]:
         return self.counts_under(self.base)
 
-    def without_overlap(self, keys: Sequence[str]) -> "Scored":
-        """The same corpus, with documents that overlap the saved evaluation sets marked."""
-        found = find_overlap(self.corpus, keys)
-        views = [replace(view, overlap=tuple(paths.values())) for view, paths in zip(self.views, found, strict=True)]
-        return replace(self, views=views)
+    def with_overlap(self) -> "Scored":
+        """The corpus as it is, evaluation text and all."""
+        return replace(self, views=[replace(view, overlap={}) for view in self.views])
 
 
-def tabulate(config: Config, corpus: Corpus, tokenizer: str, scorers: dict[str, Scorer]) -> Scored:
-    """Score and deduplicate `corpus` with a tokenizer and scorers that are already frozen."""
-    tables = score_shards(corpus, tokenizer, scorers)
-    views = [View(shard, corpus.reading, paths) for shard, paths in zip(corpus.shards, tables, strict=True)]
-    views = deduplicate(corpus, views, config.corpus.dedup, tokenizer, config.filter.higher_is_better)
+def tabulate(
+    config: Config, corpus: Corpus, tokenizer: str, scorers: dict[str, Scorer], guarded: Sequence[Guarded]
+) -> Scored:
+    """Score `corpus` with a tokenizer and scorers that are already frozen, and mark its overlap with `guarded`."""
+    tables = zip(corpus.shards, score_shards(corpus, tokenizer, scorers), find_overlap(corpus, guarded), strict=True)
+    views = [View(shard, index, corpus.reading, own, found) for index, (shard, own, found) in enumerate(tables)]
     return Scored(config, corpus, tokenizer, scorers, views)
 
 
 def _check(scored: Scored) -> None:
     corpus, swept = scored.config.corpus, scored.config.filter
-    counts = scored.counts_under(Rule(dedup=corpus.dedup[0]))
+    counts = scored.counts_under(Rule(dedup="none"))
     where = ", ".join(corpus.path)
     if not counts["usable"]:
         mend = "raise corpus.sample" if counts["unsampled"] else "check corpus.text_field"
         raise InputError(f"{where} gave no document with text in {corpus.text_field!r}; {mend}")
+    if counts["overlap"] == counts["usable"]:
+        raise InputError(f"every document in {where} overlaps an evaluation; judge on text that is not in the corpus")
     if corpus.source_field and not counts["with_source"]:
         raise InputError(f"no record in {where} has the field {corpus.source_field!r}; mend corpus.source_field")
     for name in scored.scorers:
@@ -146,13 +170,15 @@ def _check(scored: Scored) -> None:
                 )
 
 
-def score_corpus(config: Config, workers: Workers) -> Scored:
+def score_corpus(config: Config, guarded: Sequence[Guarded], workers: Workers) -> Scored:
     settings = config.corpus
-    corpus = Corpus.open(settings.reading, config.storage_root, workers, settings.sample or 1.0, settings.seed)
+    share, held_out = settings.sample or 1.0, config.evaluation_paths
+    corpus = Corpus.open(settings.reading, config.storage_root, workers, share, settings.seed, held_out)
     tokenizer = corpus.tokenizer(config.tokenizer)
     chosen = {one.label: one.score for one in (*config.filter.swept, *config.filter.before)}
     if config.sweep.control:
         chosen.setdefault(CONTROL.label, CONTROL.score)
-    scored = tabulate(config, corpus, tokenizer, {name: one.prepare(corpus, tokenizer) for name, one in chosen.items()})
+    scorers = {name: one.prepare(corpus, tokenizer) for name, one in chosen.items()}
+    scored = tabulate(config, corpus, tokenizer, scorers, guarded)
     _check(scored)
     return scored

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from keepline.filtering.store import digest
 from keepline.sweep.config import EvalSettings
 from keepline.sweep.evaluations import Evaluation
 from keepline.sweep.statistics import Comparison
@@ -23,6 +24,18 @@ def weights_of(settings: Mapping[str, EvalSettings]) -> dict[str, float]:
     if not any(weights.values()):
         weights[next(name for name, one in settings.items() if one.weight is None)] = 1.0
     return weights
+
+
+def target_of(settings: Mapping[str, EvalSettings], keys: Sequence[str]) -> str:
+    """A digest of all that the deciding evaluations ask. `keys` stand for their content, in order."""
+    weights = weights_of(settings)
+    return digest(
+        sorted(
+            repr((key, one.metric, one.higher_is_better, one.limit, weights[name] / sum(weights.values())))
+            for (name, one), key in zip(settings.items(), keys, strict=True)
+            if weights[name]
+        )
+    )
 
 
 def compare(results: Sequence[Result], score: Score) -> Comparison:

@@ -1,7 +1,7 @@
-"""Keep the evaluations honest: take their overlap out of training, and say when one mirrors the corpus."""
+"""Keep the evaluations honest: drop the items that were trained on, and say when one mirrors the corpus."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,29 +10,12 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.errors import InputError
 from keepline.filtering.scorers.classifier import features
 from keepline.filtering.store import digest
-from keepline.sweep.evaluations import PASSAGE_CHARS, Evaluation, item_text, load_evaluation
+from keepline.sweep.evaluations import PASSAGE_CHARS, Evaluation, own_words
 from keepline.sweep.scored import Scored
-from keepline.sweep.study import Study
 
 # Chosen. A true split leaves 10% of the corpus less target-like than the target's own lowest tenth.
 LOOKS_ALIKE_BELOW = 0.25
 COMPARED_TEXTS = 500
-
-
-@dataclass(frozen=True)
-class Targets:
-    """`scored` has the overlap marked. `removed` names the stored sets whose overlap is out of training."""
-
-    scored: Scored
-    evaluations: list[Evaluation]
-    removed: list[str]
-    notes: list[str]
-
-
-def removed_sets(study: Study, corpus: Corpus) -> list[str] | None:
-    """The sets that were known when this corpus was first trained on. Changing them would void every trial."""
-    found: list[str] | None = study.get("overlap", {}).get(corpus.key)
-    return found
 
 
 def _separability(evaluation: Evaluation, corpus: Corpus) -> float:
@@ -58,34 +41,33 @@ def _separability(evaluation: Evaluation, corpus: Corpus) -> float:
 
 def mirrors_corpus(evaluation: Evaluation, corpus: Corpus) -> bool:
     key = digest("separability", evaluation.key, corpus.key)
-    return float(corpus.remembered(key, lambda: str(_separability(evaluation, corpus)))) < LOOKS_ALIKE_BELOW
+    return corpus.remembered(key, lambda: _separability(evaluation, corpus)) < LOOKS_ALIKE_BELOW
 
 
-def load_targets(scored: Scored, study: Study) -> Targets:
-    corpus, notes = scored.corpus, []
-    evaluations = [load_evaluation(name, settings) for name, settings in scored.config.eval.items()]
-    keys = {one.name: overlap.save_ngrams(one.documents, study.storage) for one in evaluations if one.documents}
-    removed = removed_sets(study, corpus)
-    removed = sorted(set(keys.values())) if removed is None else removed
-    tables = overlap.find_overlap(corpus, sorted({*removed, *keys.values()}))
-    for index, one in enumerate(evaluations):
-        if one.kind == "text" and mirrors_corpus(one, corpus):
+def _unseen(evaluation: Evaluation, scored: Scored, removed: Sequence[str]) -> Evaluation:
+    if not evaluation.items or (key := digest(evaluation.guarded)) in removed:
+        return evaluation
+    texts = [" ".join(own_words(item)) for item in evaluation.items]
+    seen = overlap.seen_texts(texts, key, [view.overlap for view in scored.views], removed)
+    if len(seen) == len(texts):
+        raise InputError(
+            f"eval.{evaluation.name} lies wholly inside text that this study has trained on; "
+            "set sweep.search_again: true to train without it"
+        )
+    return replace(evaluation, items=tuple(item for at, item in enumerate(evaluation.items) if at not in seen))
+
+
+def fair_targets(
+    evaluations: Sequence[Evaluation], scored: Scored, removed: Sequence[str]
+) -> tuple[list[Evaluation], list[str]]:
+    """The evaluations for trials from which the overlap of the sets in `removed` was kept, and notes on them."""
+    fair, notes = [_unseen(one, scored, removed) for one in evaluations], []
+    for whole, left in zip(evaluations, fair, strict=True):
+        if whole.kind == "text" and mirrors_corpus(whole, scored.corpus):
             notes.append(
-                f"{one.name} looks like a split of the corpus itself, so it rewards not filtering; "
+                f"{whole.name} looks like a split of the corpus itself, so it rewards not filtering; "
                 "name text like what the model is for."
             )
-        if one.documents and keys[one.name] not in removed:
-            seen = overlap.seen_items(list(map(item_text, one.items)), keys[one.name], tables, removed)
-            if len(seen) == len(one.items):
-                raise InputError(
-                    f"eval.{one.name} lies wholly inside text that this study has trained on; use a new `out`"
-                )
-            evaluations[index] = replace(one, items=tuple(item for at, item in enumerate(one.items) if at not in seen))
-            if seen:
-                notes.append(
-                    f"{one.name} came after training, so its {len(seen):,} items that overlap the corpus were dropped."
-                )
-    clean = scored.without_overlap(removed)
-    if count := clean.counts["overlap"]:
-        notes.append(f"{count:,} documents overlap an evaluation and were kept out of training.")
-    return Targets(clean, evaluations, removed, notes)
+        if seen := len(whole.items) - len(left.items):
+            notes.append(f"{whole.name} came after training, so {seen:,} items that were trained on are left out.")
+    return fair, notes

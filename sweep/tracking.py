@@ -18,9 +18,10 @@ from typing import Any
 
 from keepline.filtering.errors import InputError, printable, redact
 from keepline.filtering.store import digest
+from keepline.sweep.basis import DECISION
 from keepline.sweep.charts import Chart, to_png
 from keepline.sweep.config import Config
-from keepline.sweep.config_file import as_yaml, public_settings
+from keepline.sweep.config_file import as_yaml, public
 from keepline.sweep.decision import Decision
 from keepline.sweep.effective_data import effective
 from keepline.sweep.evaluations import Evaluation
@@ -188,7 +189,7 @@ class Tracker:
         else:
             self._experiment = client.create_experiment(experiment, _artifacts_beside(uri, out), TRAINING_VIEW)
 
-        search = partial(client.search_runs, [self._experiment], f"tags.`{STUDY}` = '{self._study.id}'")
+        search = partial(client.search_runs, [self._experiment], f"tags.`{STUDY}` = '{self._study.state.id}'")
         page = search()
         runs = list(page)
         while page.token:
@@ -199,7 +200,7 @@ class Tracker:
             if run.info.status == "RUNNING":  # left by a command that was killed
                 client.set_terminated(run.info.run_id, "KILLED")
 
-        excluded = {
+        excluded: dict[str, Any] = {
             "out": True,
             "storage": True,
             "ray": True,
@@ -208,20 +209,33 @@ class Tracker:
             "audit": True,
             "sweep": {"search_again"},
         }
-        params = dict(_flattened(public_settings(config, exclude=excluded)))
-        # A path is not part of the set-up, so a study that has moved keeps its run.
-        stable = {key: value for key, value in params.items() if "/" not in value}
-        setup = digest(stable, self._plan.question_key, [evaluation.key for evaluation in self._evaluations])
-        name = f"{out.name}: {short(self._plan.budget.params)} on {short(self._plan.budget.tokens)}"
-        parent = self._run(setup, name, {SETUP: setup})
+        params = dict(_flattened(public(config.model_dump(mode="json", exclude=excluded))))
+        parent = self._continued() or self._new_parent()
         self._batch(parent, {}, {key: value for key, value in params.items() if key not in parent.data.params})
         client.update_run(parent.info.run_id, status="RUNNING")
         self._parent = parent.info.run_id
 
+    def _continued(self) -> Any:
+        """The parent of the last sweep's trials, if that sweep is only being repeated."""
+        answers, keys = self._plan.answers, [one.key for one in self._plan.evaluations]
+        if not (sweep := answers.sweep) or answers.change(DECISION) or list(sweep.evaluations) != keys:
+            return None
+        trials = [self._runs[key] for key in sweep.keys[:1] if key in self._runs]
+        return next(
+            (run for run in self._runs.values() for one in trials if run.info.run_id == one.data.tags[PARENT]), None
+        )
+
+    def _new_parent(self) -> Any:
+        budget = self._plan.budget
+        setup = digest(repr(self._plan.answers.now), [one.key for one in self._evaluations])
+        return self._run(
+            setup, f"{self._study.out.name}: {short(budget.params)} on {short(budget.tokens)}", {SETUP: setup}
+        )
+
     def _run(self, key: str, name: str, tags: Mapping[str, str]) -> Any:
         if key not in self._runs:
             self._runs[key] = self._client.create_run(
-                self._experiment, tags={STUDY: self._study.id, **tags}, run_name=printable(name)
+                self._experiment, tags={STUDY: self._study.state.id, **tags}, run_name=printable(name)
             )
         return self._runs[key]
 
@@ -316,7 +330,7 @@ class Tracker:
             }.items():
                 self._client.set_tag(self._parent, key, value)
             self._log_lineage(plan)
-            Path(scratch, "config.yaml").write_text(as_yaml(plan.config), encoding="utf-8")
+            Path(scratch, "config.yaml").write_text(as_yaml(plan.config.given), encoding="utf-8")
             Path(scratch, "figures").mkdir()
             for name, chart in charts.items():
                 Path(scratch, "figures", f"{name}.png").write_bytes(to_png(chart))

@@ -23,6 +23,7 @@ def feed_of(job: Job) -> Iterator[Feed]:
 
 
 def _run_builtin(job: Job) -> dict[str, Any]:
+    from safetensors import SafetensorError
     from safetensors.torch import load_file, save_file
 
     from keepline.trainers import hardware, loop
@@ -31,8 +32,12 @@ def _run_builtin(job: Job) -> dict[str, Any]:
     machine, record, checkpoint = hardware.detect(), job.record(), job.folder / "checkpoint.pt"
     if record and job.model_file.exists():
         model = loop.build_model(job.shape, job.recipe, job.seed)
-        with fetched(job.model_file) as file:
-            model.load_state_dict(load_file(file))
+        try:
+            with fetched(job.model_file) as file:
+                model.load_state_dict(load_file(file))
+        except SafetensorError:
+            job.model_file.unlink()
+            raise OSError(f"{job.model_file} was damaged, and the next run trains it again") from None
         model.to(machine.device)
     else:
         started = time.monotonic()

@@ -23,6 +23,20 @@ def read_jsonl(*paths):
     return [json.loads(line) for data in opened for line in data.splitlines() if line.strip()]
 
 
+def ids_by_tier(export):
+    import pandas as pd
+
+    def ids(file):
+        return pd.read_parquet(file)["id"] if file.suffix == ".parquet" else [one["id"] for one in read_jsonl(file)]
+
+    tiers = export.manifest["tiers"]
+    return {tier: {name for file in (export.folder / tier).rglob("*.*") for name in ids(file)} for tier in tiers}
+
+
+def snapshot(*folders):
+    return {file: file.read_bytes() for folder in folders for file in folder.rglob("*") if file.is_file()}
+
+
 def token_counts(tokenizer_file, texts):
     tokenizer = Tokenizer.from_file(str(tokenizer_file))
     tokenizer.no_truncation()

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import read_jsonl, token_counts, write_jsonl
+from samples import ids_by_tier, read_jsonl, token_counts, write_jsonl
 
 import keepline
 from keepline.filtering import repeats
-from keepline.filtering.ngrams import split_words
+from keepline.filtering.ngrams import matching_words, split_words
 from keepline.filtering.workers import LocalWorkers
 
 
@@ -41,7 +41,7 @@ def test_repeats_across_partitions_match_a_dictionary(tmp_path, monkeypatch):
     def emit(shard, lane):
         for part in np.array_split(np.arange(len(shard[0])), 3):
             keys = shard[0][part]
-            yield repeats.Keyed(keys, keys, shard[1][part], keys, part)
+            yield repeats.Keyed(keys, keys, np.zeros(len(part), np.int8), shard[1][part], keys, part)
 
     files = repeats.find_repeats(emit, shards, 801, tmp_path, LocalWorkers())
     best = {}
@@ -95,3 +95,61 @@ def test_substring_dedup_leaves_no_long_repeat_and_records_its_cuts(config, toke
         index, (cut,) = line.get("line", line.get("row")) - 1, line["cuts"]
         left = kept[index].encode()
         assert left[: cut["start"]] + cut["text"].encode() + left[cut["start"] :] == records[index]["text"].encode()
+
+
+FILTERS = {
+    "before": (
+        "before: [{score: {column: ok}, keep: above, threshold: 1}]",
+        2,
+        lambda one: one["ok"] and one["q"] >= 2,
+    ),
+    "exempt": ("exempt: [b]", 2, lambda one: one["source"] == "b" or (one["q"] or 0) >= 2),
+    "missing": ("missing: keep", 3, lambda one: one["q"] is None or one["q"] >= 3),
+    "band": ("name: q", "{from: 1, to: 2}", lambda one: one["q"] in (1, 2)),
+}
+
+
+@pytest.mark.parametrize("kind", ["exact", "near", "substring"])
+@pytest.mark.parametrize("name", FILTERS)
+def test_a_copy_that_passes_stays_whenever_there_is_one(config, tmp_path, kind, name):
+    generator, (setting, threshold, passes) = random.Random(name), FILTERS[name]
+    texts = [" ".join(f"w{generator.getrandbits(30)}" for _ in range(300)) for _ in range(25)]
+    records = [
+        {"id": f"{text}-{copy}", "text": texts[text] + f" end{copy}" * (kind != "exact")}
+        | {"q": generator.choice([0, 1, 2, 3, None if name != "before" else 0]), "ok": generator.randint(0, 1)}
+        | {"source": generator.choice("aab")}
+        for text in range(25)
+        for copy in range(3)
+    ]
+    for shard in range(2):
+        write_jsonl(tmp_path / "copies" / f"{shard}.jsonl", records[shard::2])
+    config["corpus"] |= {"path": str(tmp_path / "copies"), "dedup": kind}
+
+    export = keepline.export(
+        config, f"filter={{score: {{column: q}}, keep: above, {setting}}}", f"export.threshold={threshold}"
+    )
+
+    kept = read_jsonl(*(export.folder / "kept").iterdir())
+    whole = [one["id"].partition("-")[0] for one in kept if len(one["text"].split()) >= 300]
+    assert sorted(whole) == sorted({one["id"].partition("-")[0] for one in records if passes(one)})
+    assert all(map(passes, kept))
+
+
+def test_near_copies_in_a_script_without_spaces(config, tmp_path):
+    generator = random.Random(0)
+    one, other = ("".join(generator.choices("กขคงจฉชซ", k=400)) for _ in range(2))
+    texts = {"a": one, "b": one + "ครับ", "c": other}
+    file = write_jsonl(tmp_path / "th.jsonl", [{"id": name, "text": text} for name, text in texts.items()])
+    tiers = ids_by_tier(keepline.export(config, f"corpus={{path: {file}, dedup: near}}", "export.threshold=100%"))
+    assert len(tiers["duplicates"]) == 1 and "c" in tiers["kept"]
+
+
+@given(st.lists(st.text("ab กの語", max_size=40), max_size=4), st.integers(1, 5))
+def test_a_run_is_the_fewest_letters_and_words_that_make_up_its_length(texts, n):
+    sizes, grams = {"ก": 3, "の": 4, "語": 6}, []
+    for words in (re.findall("[ab]+|[^ ]", text) for text in texts):
+        for at in range(len(words)):
+            through = np.cumsum([sizes.get(word, 12) for word in words[at:]])
+            grams += [tuple(words[at : at + np.argmax(through >= 12 * n) + 1])] * bool(through[-1] >= 12 * n)
+    hashes = matching_words(texts).ngrams(n)[0].tolist()
+    assert len(set(hashes)) == len(set(grams)) == len(set(zip(hashes, grams, strict=True)))

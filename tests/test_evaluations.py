@@ -55,6 +55,8 @@ def test_the_hubs_layouts_load(tmp_path):
     assert lambada.items == ({"context": "the last", "answers": [" word"], "right": 0},)
     pairs = write_jsonl(tmp_path / "rte.jsonl", [{"sentence1": "a", "sentence2": "b", "label": 1}])
     assert load(pairs, train=str(pairs)).train == ({"sentences": ["a", "b"], "label": "1"},)
+    qnli = write_jsonl(tmp_path / "qnli.jsonl", [{"question": "a", "sentence": "b", "label": 1, "idx": 0}])
+    assert load(qnli, train=str(qnli)).items == ({"sentences": ["a", "b"], "label": "1"},)
 
 
 def test_an_unusable_set_says_why(tmp_path):

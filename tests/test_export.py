@@ -48,7 +48,7 @@ def test_every_record_is_in_exactly_one_tier_unchanged(config, documents, tokeni
     assert all(1 <= one["quality"] < 2 for one in tiers["lower_1"]) and all(
         0 <= one["quality"] < 1 for one in tiers["lower_2"]
     )
-    kept = sum(token_counts(tokenizer_file, [one["text"] for one in tiers["kept"] + tiers["overlap"]]))
+    kept = sum(token_counts(tokenizer_file, [one["text"] for one in tiers["kept"]]))
     assert kept == keepline.plan(config, BY_QUALITY).all_arms[1].unique_tokens
     assert sorted((export.folder / "keep_ids.txt").read_text().splitlines()) == sorted(
         one["id"] for one in tiers["kept"]
@@ -79,7 +79,7 @@ def test_a_decision_on_a_sample_applies_to_the_pool_with_the_frozen_tokenizer(
         one for one, count in zip(documents, counts, strict=True) if count / len(one["text"]) <= outcome.threshold
     ]
     assert tier(export, "kept") == expected
-    with pytest.raises(InputError, match="another corpus, filter or budget"):
+    with pytest.raises(InputError, match="another budget"):
         keepline.export(runnable, "budget.tokens=1M")
 
 

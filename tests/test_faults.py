@@ -119,7 +119,8 @@ def test_credentials_reach_no_file_of_the_study(runnable, launched, tmp_path, ca
     caplog.set_level("INFO", "keepline")
     trainer = "import json,sys; print(json.dumps(dict(speeches=1 + len(sys.argv[1]) % 2)))"
     runnable["trainer"] = {"command": [sys.executable, "-S", "-c", trainer, "{seed}", "--api-key", "hunter2"]}
-    runnable["trainer"]["command"] += ["HF_TOKEN=hunter2", "https://me:hunter2@localhost/?sig=hunter2"]
+    runnable["trainer"]["command"] += ["DB_PASS=hunter2", "https://me:hunter2@localhost/?sig=hunter2", "hunter2"]
+    runnable["trainer"]["command"] += ["train --hf hunter2", "Authorization: Bearer hunter2", '{"a": "hunter2"}']
     keepline.run(runnable, "sweep.seeds=1")
     files = [file for file in Path(runnable["out"]).rglob("*") if file.is_file()]
     assert {"mlflow.db", "report.html", "config.yaml"} <= {file.name for file in files}

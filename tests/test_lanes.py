@@ -32,9 +32,11 @@ def test_lanes_change_no_table_trial_or_export(
 
     def study(name):
         outcome = keepline.run(runnable, f"out={tmp_path / name}")
-        (view,) = outcome.targets.scored.views
-        repeats = {kind: np.load(path).tolist() for kind, path in view.duplicates.items()}
-        assert all(repeats.values()) and outcome.targets.scored.counts["overlap"]
+        (view,) = outcome.plan.scored.views
+        repeats = {
+            file.parent.name: np.load(file).tolist() for file in (tmp_path / name).glob("cache/duplicates/*/*/*")
+        }
+        assert len(repeats) == 4 and all(repeats.values()) and outcome.plan.scored.counts["overlap"]
         table, manifest = (
             pq.read_table(view.scores["quality"]),
             keepline.export(runnable, f"out={tmp_path / name}").manifest,

@@ -9,6 +9,7 @@ from samples import read_jsonl, token_counts, write_jsonl, yields
 
 import keepline
 from keepline.filtering import documents as documents_module
+from keepline.sweep.config_file import load_config
 
 
 def test_yields_equal_a_slow_count(config, documents, tokenizer_file, tmp_path):
@@ -186,3 +187,20 @@ def test_on_real_text_a_global_cut_removes_the_code_and_a_per_source_cut_does_no
     settings = [f"tokenizer={knows_no_code}", "filter.thresholds=50%", "audit.documents=20"]
     assert kept_code(keepline.plan(config, *settings)) < 0.1
     assert kept_code(keepline.plan(config, *settings, "filter.per_source=true")) == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_setting_under_a_bare_value_keeps_that_value(tokenizer_file, tmp_path):
+    config = load_config("fineweb_edu", ["tokenizer.lowercase=true"])
+    assert (config.tokenizer.name, config.tokenizer.lowercase) == ("openai-community/gpt2", True)
+    bare = {"out": "a", "corpus": "b", "budget": {"flops": 1e15}, "filter": {"score": {"perplexity": "c/d"}}}
+    assert load_config(bare, ["filter.score.perplexity.max_tokens=9"]).filter.score.model == "c/d"
+
+
+def test_intervals_cover_when_the_pools_size_is_itself_estimated(config):
+    config["filter"] = {"score": {"column": "quality"}, "keep": "above", "thresholds": [2, 4]}
+    truth, covered = keepline.plan(config).all_arms, []
+    for seed in range(12):
+        plan = keepline.plan(config, "corpus.sample=10%", "corpus.unique_share=1", f"corpus.seed={seed}")
+        intervals = {arm.id: arm.interval for arm in plan.all_arms}
+        covered += [intervals[arm.id][0] <= arm.unique_tokens <= intervals[arm.id][1] for arm in truth]
+    assert sum(covered) >= 0.92 * len(covered)

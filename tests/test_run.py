@@ -121,6 +121,14 @@ def test_run_stops_and_asks(runnable, launched):
     assert not launched
 
 
+def test_an_arm_that_the_sample_cannot_feed_is_shown_and_skipped(runnable, launched):
+    changes = ["budget={params: 28B, tokens: 28B}", "corpus.total_tokens=3T", "corpus.unique_share=1"]
+    outcome = keepline.run(runnable, *changes, "filter.thresholds=auto", "sweep={flops: 1e11, seeds: 1, map: false}")
+    skipped = [arm for arm in stored(runnable, "plan.json")["arms"] if arm["skipped"]]
+    assert skipped[-1]["epochs"] == pytest.approx(1, abs=0.3) and "unique tokens for a proxy" in skipped[-1]["skipped"]
+    assert skipped[-1]["id"] not in set(outcome.trials.arm) and skipped[-1]["id"] in " ".join(outcome.summary)
+
+
 def test_overlap_is_kept_out_of_training_and_a_split_of_the_corpus_is_named(runnable, launched, documents, tmp_path):
     leaked = [{"text": one["text"].upper().replace(",", " ,")} for one in documents[:5]]
     write_jsonl(tmp_path / "data" / "a.jsonl", documents[:5] + documents[70:150])
@@ -128,8 +136,8 @@ def test_overlap_is_kept_out_of_training_and_a_split_of_the_corpus_is_named(runn
     outcome = keepline.run(runnable, f"eval.speeches={target}")
     assert "looks like a split of the corpus" in " ".join(outcome.summary)
 
-    assert Columns(outcome.targets.scored.views[0]).trainable(outcome.plan.scored.base)[:5].tolist() == [False] * 5
-    assert 5 <= outcome.targets.scored.counts["overlap"] < 12
+    assert Columns(outcome.plan.scored.views[0]).overlapping[:5].tolist() == [True] * 5
+    assert 5 <= outcome.plan.scored.counts["overlap"] < 12
 
 
 def test_adding_or_reweighting_an_evaluation_trains_nothing(
@@ -145,7 +153,7 @@ def test_adding_or_reweighting_an_evaluation_trains_nothing(
     config["eval"] |= {"code": str(write_jsonl(tmp_path / "code.jsonl", seen + unseen))}
     watched = keepline.run(config)
     assert watched.decision.pick == first.decision.pick
-    assert len(watched.targets.evaluations[1].items) == 20
+    assert len(watched.evaluations[1].items) == 20
     assert "disagree: code, which is only watched, prefers no-filter" in " ".join(watched.summary)
 
     reweighted = keepline.run(config, "eval.code.weight=9", "eval.speeches.weight=1")
@@ -170,7 +178,7 @@ def test_a_masked_lm_with_a_suite_where_chance_cannot_decide(runnable, launched,
 
     outcome = keepline.run(builtin(runnable) | {"eval": evals}, "trainer.objective=mlm", "filter.thresholds=[65%]")
 
-    assert [one.kind for one in outcome.targets.evaluations] == ["choice", "completion", "pairs", "finetune", "text"]
+    assert [one.kind for one in outcome.evaluations] == ["choice", "completion", "pairs", "finetune", "text"]
     assert outcome.decision.decided_by == ["speeches"]
     assert [one.name for one in outcome.decision.evaluations if one.at_chance] == ["choice", "glue"]
     assert (outcome.trials.pairs == 1).all()

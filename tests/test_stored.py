@@ -5,26 +5,60 @@ import sqlite3
 import tarfile
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from samples import ids_by_tier, snapshot
 
 import keepline
+from keepline import InputError
+
+STORED = Path(__file__).with_name("stored")
 
 
-@pytest.mark.parametrize("archive", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name)
-def test_a_released_study_opens_whole_and_trains_nothing(archive, launched, tmp_path):
-    with tarfile.open(archive) as stored:
-        stored.extractall(tmp_path, filter="data")
-    config, study = tmp_path / "study.yaml", tmp_path / "study"
+def unpacked(name, folder):
+    with tarfile.open(STORED / name) as stored:
+        stored.extractall(folder, filter="data")
+    return folder / "study.yaml", folder / "study"
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in STORED.iterdir()))
+def test_a_released_study_opens_whole_and_trains_nothing(name, launched, tmp_path):
+    config, study = unpacked(name, tmp_path)
     decision, manifest = (json.loads((study / name).read_text()) for name in ("decision.json", "export/manifest.json"))
-    tables, trials = sorted(study.glob("scores/*/*")), (study / "trials.csv").read_text()
+    records, trials = snapshot(study / "trials"), pd.read_csv(study / "trials.csv")
 
     def runs():
         return sorted(sqlite3.connect(study / "mlflow.db").execute("SELECT run_uuid, status FROM runs"))
 
     logged = runs()
     assert keepline.budget_map(config).at(30_000).pick in [arm["id"] for arm in decision["arms"]]
-    assert json.loads((keepline.export(config).folder / "manifest.json").read_text()) == manifest
-    assert keepline.run(config).summary == decision["summary"]
-    assert not launched and runs() == logged
-    assert (sorted(study.glob("scores/*/*")), (study / "trials.csv").read_text()) == (tables, trials)
-    assert keepline.export(config, "export.threshold=30%").manifest["records"] == manifest["records"]
+    exported = keepline.export(config).manifest
+    assert [exported[key] for key in ("arm", "records")] == [manifest[key] for key in ("arm", "records")]
+    for change in ("trainer.objective=mlm", "budget.tokens=31k", "eval.addresses.limit=5", "corpus.dedup=none"):
+        with pytest.raises(InputError, match="is for another"):
+            keepline.export(config, change)
+    for _ in range(2):
+        again = json.loads(json.dumps(keepline.run(config).decision.to_json()))
+        assert all(again[key] == decision[key] for key in ("id", "rule", "verdict", "tied", "gain", "flops_spent"))
+    assert not launched and runs() == logged and snapshot(study / "trials") == records
+    pd.testing.assert_frame_equal(pd.read_csv(study / "trials.csv"), trials)
+
+
+def test_a_study_whose_counts_were_wrong_is_recounted_and_says_so(launched, untracked, tmp_path, caplog):
+    config, study = unpacked("format-1-recounted.tar.xz", tmp_path)
+    old = {arm["id"]: arm for arm in json.loads((study / "plan.json").read_text())["arms"]}
+
+    export = keepline.export(config, "eval=null")
+
+    tiers, plan = ids_by_tier(export), keepline.plan(config)
+    assert tiers["overlap"] == {"leak"} and "d2" in tiers["kept"] and "spoiled" in tiers["duplicates"]
+    scores = pd.read_parquet(tmp_path / "data").query("ok == 1 and id != 'leak'").quality.astype(str).astype(float)
+    assert plan.arms.documents.tolist() == [len(scores), sum(scores >= 0.5), sum(scores >= 0.7)]
+    assert "column scores" in caplog.text
+    for arm in plan.all_arms:
+        assert f"{arm.id} from {old[arm.id]['unique_tokens']:,} to {arm.unique_tokens:,}" in plan.notes[0]
+    assert not any(b"made-up-secret" in (study / name).read_bytes() for name in ("sweep.json", "report.html"))
+
+    (tmp_path / "train.py").write_text((tmp_path / "train.py").read_text() + "\n")
+    with pytest.raises(InputError, match="another trainer"):
+        keepline.export(config)

@@ -24,44 +24,39 @@ PathLike = str | os.PathLike[str]
 
 def plan(config: Source, *overrides: str) -> Plan:
     """Score the corpus, once, and work out each threshold's yield, epochs and effective data. Trains nothing."""
-    from keepline.sweep.run import open_session, plan_study
+    from keepline.sweep.run import in_session, plan_study
 
-    with open_session(config, overrides) as session:
-        return plan_study(session)
+    return in_session(plan_study, config, overrides)
 
 
 def run(config: Source, *overrides: str) -> Outcome:
     """Plan, train the ablations, decide and report. Called again, it resumes."""
-    from keepline.sweep.run import open_session, run_study
+    from keepline.sweep.run import in_session, run_study
 
-    with open_session(config, overrides) as session:
-        return run_study(session)
+    return in_session(run_study, config, overrides)
 
 
 def backtest(config: Source, *overrides: str) -> Backtest:
     """Run the study, then train every candidate at the full budget to see how good the pick was."""
     from keepline.sweep.backtest import backtest_study
-    from keepline.sweep.run import open_session
+    from keepline.sweep.run import in_session
 
-    with open_session(config, overrides) as session:
-        return backtest_study(session)
+    return in_session(backtest_study, config, overrides)
 
 
 def export(config: Source, *overrides: str) -> Export:
     """Write the corpus in tiers, at the study's decision or at `export.threshold`."""
     from keepline.sweep.export import export_study
-    from keepline.sweep.run import open_session
+    from keepline.sweep.run import in_session
 
-    with open_session(config, overrides) as session:
-        return export_study(session)
+    return in_session(export_study, config, overrides)
 
 
 def budget_map(config: Source, *overrides: str) -> BudgetMap:
     """A finished study's budget map; `.at(tokens).pick` is the best arm at any budget. Trains and writes nothing."""
-    from keepline.sweep.run import open_session, stored_map
+    from keepline.sweep.run import in_session, stored_map
 
-    with open_session(config, overrides) as session:
-        return stored_map(session)
+    return in_session(stored_map, config, overrides)
 
 
 def fit(runs: PathLike, *overrides: str) -> Fit:

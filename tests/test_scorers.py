@@ -92,6 +92,27 @@ def test_kenlm_equals_its_library(config, texts, tmp_path):
     )
 
 
+def test_kenlm_with_sentencepiece_reads_text_as_ccnet_does(config, texts, tmp_path):
+    import kenlm
+    import sentencepiece
+
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts), model_prefix=tmp_path / "sp", vocab_size=200, model_type="bpe", minloglevel=2
+    )
+    splitter = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "sp.model"))
+    unigrams = "".join(f"{-1 - index / 50}\t{splitter.id_to_piece(index)}\t0\n" for index in range(200))
+    arpa = f"\\data\\\nngram 1=200\nngram 2=1\n\n\\1-grams:\n{unigrams}\n\\2-grams:\n-0.4\te t\n\n\\end\\\n"
+    (tmp_path / "m.arpa").write_text(arpa)
+    model = kenlm.Model(str(tmp_path / "m.arpa"))
+    text, normal = " The CAFÉ—“No. 42”…\nCosts ５％\x07 ", 'the cafe - "no. 00"...costs 0%'
+    config["corpus"] = str(write_jsonl(tmp_path / "one.jsonl", [{"text": text}]))
+    files = {"model": str(tmp_path / "m.arpa"), "sentencepiece": str(tmp_path / "sp.model")}
+    for options, lines in (({}, [normal]), ({"normalize": False}, text.split("\n"))):
+        pieces = [" ".join(splitter.encode(line, out_type=str)) for line in lines]
+        logs = [log for line in pieces for log, *_ in model.full_scores(line)]
+        assert scored(config, {"kenlm": files | options}) == pytest.approx([10 ** -np.mean(logs)], rel=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["regressor", "classifier", "causal"])
 def test_hugging_face_scorers_equal_transformers_called_one_by_one(config, texts, tokenizer_file, tmp_path, kind):
     import torch

@@ -1,10 +1,11 @@
-"""Perplexity under a KenLM n-gram model, a line at a time, as in CCNet."""
+"""Perplexity under a KenLM n-gram model, as in CCNet."""
 
 from functools import lru_cache
 from typing import Any, ClassVar
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.errors import InputError
+from keepline.filtering.scorers import ccnet
 from keepline.filtering.scorers.base import TextScorer
 from keepline.filtering.scorers.extras import require
 from keepline.filtering.settings import LocalFile
@@ -23,7 +24,10 @@ def _load(model: str, pieces: str | None, fingerprints: tuple[str, ...]) -> tupl
 
 
 class KenLM(TextScorer):
-    """Words are split at white space, or by the `sentencepiece` model that the n-grams were counted with."""
+    """Words are split at white space, or by the `sentencepiece` model that the n-grams were counted with.
+
+    `normalize` is CCNet's normalisation, which is the default with such a model.
+    """
 
     keep: ClassVar[str | None] = "below"
     main_setting: ClassVar[str] = "model"
@@ -31,17 +35,22 @@ class KenLM(TextScorer):
     model: LocalFile
     sentencepiece: LocalFile | None = None
     lowercase: bool = False
+    normalize: bool | None = None
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.sentencepiece) if self.normalize is None else self.normalize
 
     def version(self, corpus: Corpus) -> tuple[str, ...]:
         return tuple(corpus.fingerprint(file) for file in (self.model, self.sentencepiece) if file)
 
     def identity(self, corpus: Corpus) -> object:
-        return self._version, self.lowercase
+        return self._version, "ccnet" if self.normalizes else self.lowercase
 
     def score_texts(self, texts: list[str]) -> list[float]:
         model, splitter = _load(self.model, self.sentencepiece, self._version)
         scores = []
-        for text in texts:
+        for text in map(ccnet.normalize, texts) if self.normalizes else texts:
             # KenLM would stop reading at a NUL.
             lines = (text.lower() if self.lowercase else text).replace("\0", " ").split("\n")
             if self.sentencepiece:

@@ -14,9 +14,11 @@ from keepline.filtering import tokenizer_files
 from keepline.filtering.errors import InputError
 from keepline.filtering.fingerprints import fingerprints
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.hub_models import Pinned, pin
 from keepline.filtering.sampling import sample_texts
 from keepline.filtering.settings import Reading
 from keepline.filtering.shards import Listing, fingerprinted, list_shards
+from keepline.filtering.special_tokens import Declared, declared_beside, declared_on_hub
 from keepline.filtering.store import digest, write_text
 from keepline.filtering.tokenizer_files import FIT_CHARS, TokenizerSettings
 from keepline.filtering.workers import LocalWorkers, Workers
@@ -69,8 +71,20 @@ class Corpus:
             raise InputError(f"{', '.join(self.reading.path)} holds no text in the field {self.reading.text_field!r}")
         return texts
 
+    @cached_property
+    def _pinned(self) -> dict[tuple[str, str], Pinned]:
+        return {}
+
+    def _pin(self, name: str, file: str) -> Pinned:
+        """The Hub is asked once, so that one command sees one revision."""
+        if (name, file) not in self._pinned:
+            self._pinned[name, file] = pin(name, file, self.cache)
+        return self._pinned[name, file]
+
     def fingerprint(self, path: str) -> str:
-        """Of a model or tokenizer: a file, or a folder of them."""
+        """Of a model or tokenizer: a file, a folder of them, or a Hub model as name@revision."""
+        if not os.path.isabs(path):
+            return self._pin(path, "config.json").mark
         if not os.path.isdir(path):
             return fingerprints([path], self.cache, LocalWorkers())[path]
         files = [str(file) for file in sorted(Path(path).rglob("*")) if file.is_file()]
@@ -87,18 +101,28 @@ class Corpus:
     def _freeze(self, tokenizer: Tokenizer) -> str:
         return Path(tokenizer_files.freeze(tokenizer.to_str(), self.storage / "tokenizers")).name
 
+    def declared(self, settings: TokenizerSettings) -> Declared:
+        """The special tokens that the files beside a named tokenizer declare."""
+        if not (name := settings.name):
+            return Declared()
+        if os.path.isabs(name):
+            return declared_beside(name)
+        return declared_on_hub(self._pin(name, "tokenizer.json"), self.cache)
+
     def tokenizer(self, settings: TokenizerSettings) -> str:
         """The path of the frozen tokenizer, which is fitted on a sample of the corpus unless it is named."""
         name = settings.name
-        origin = self.fingerprint(name) if name and Path(name).is_absolute() else name or self.key
+        pinned = self._pin(name, "tokenizer.json") if name and not os.path.isabs(name) else None
+        origin = pinned.mark if pinned else self.fingerprint(name) if name else self.key
 
         def make() -> str:
             if name:
-                return self._freeze(tokenizer_files.load(name, settings.lowercase))
+                return self._freeze(tokenizer_files.load(name, settings.lowercase, pinned.revision if pinned else None))
             return self._freeze(tokenizer_files.fit(settings, self.sample(FIT_CHARS)))
 
         key = digest("tokenizer", origin, settings.model_dump(exclude={"name"}))
-        return str(self.storage / "tokenizers" / self.remembered(key, make))
+        frozen = str(self.storage / "tokenizers" / self.remembered(key, make))
+        return tokenizer_files.with_special(frozen, self.declared(settings))
 
     def tokenizers_by_source(self, settings: TokenizerSettings) -> dict[str, str]:
         def make() -> str:

@@ -11,6 +11,7 @@ import orjson
 from numpy.typing import DTypeLike, NDArray
 from tokenizers import Tokenizer
 
+from keepline.filtering.special_tokens import hide_special
 from keepline.filtering.store import place, read_json
 
 Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
@@ -37,7 +38,7 @@ _CHARACTERWISE = {"NFD", "NFKD", "Lowercase", "StripAccents"}
 def plain_spec(path: str) -> dict[str, Any]:
     """A tokenizer that reads a document as text alone: no control tokens, truncation, padding or dropout."""
     spec: dict[str, Any] = read_json(place(path))
-    spec["added_tokens"] = [token for token in spec.get("added_tokens", []) if not token["special"]]
+    hide_special(spec)
     spec.update(truncation=None, padding=None, post_processor=None)
     if "dropout" in spec["model"]:
         spec["model"]["dropout"] = None

@@ -8,10 +8,16 @@ import numpy as np
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.errors import InputError
+from keepline.filtering.special_tokens import (
+    Declared,
+    declared_end,
+    is_byte_level,
+    special_in,
+    unknown_token,
+    vocabulary,
+)
 from keepline.filtering.store import place, read_json
-from keepline.filtering.tokenizer_files import TokenizerSettings
-
-END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+from keepline.filtering.tokenizer_files import END_OF_TEXT, TokenizerSettings, with_special
 
 
 class TokenFormat:
@@ -53,10 +59,18 @@ class Tokens:
 def token_files(corpus: Corpus, settings: TokenizerSettings, layout: str, end_token: str | None) -> Tokens:
     tokenizer = corpus.tokenizer(settings)
     spec = read_json(place(tokenizer))
-    entries = spec["model"]["vocab"]
-    vocab = entries if isinstance(entries, dict) else {entry[0]: index for index, entry in enumerate(entries)}
-    vocab |= {token["content"]: token["id"] for token in spec["added_tokens"]}
-    end = next((token for token in ([end_token] if end_token else END_TOKENS) if token in vocab), None)
+    vocab, unknown = vocabulary(spec), unknown_token(spec)
+    # A fitted tokenizer is known by its one special token, also when it is named as a file.
+    fitted = END_OF_TEXT if special_in(spec) - {unknown} == {END_OF_TEXT} else None
+    end = end_token or declared_end(spec, corpus.declared(settings)) or fitted
+    mend = "set export.end_token to the token of this tokenizer that ends a document"
     if end is None:
-        raise InputError("set export.end_token to the token of this tokenizer that ends a document")
+        raise InputError(f"{settings.name} declares no end token; {mend}")
+    if end not in vocab:
+        raise InputError(
+            f"the end token {end!r} is not in the vocabulary of {settings.name or 'the tokenizer'}; {mend}"
+        )
+    if end == unknown and not (is_byte_level(spec) or spec["model"].get("byte_fallback")):
+        raise InputError(f"{end!r} also stands for unknown text, so it would end documents early; {mend}")
+    tokenizer = with_special(tokenizer, Declared(end=end))
     return Tokens(TOKEN_FORMATS[layout](max(vocab.values()) + 1), tokenizer, vocab[end])

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from keepline.filtering.errors import InputError
 from keepline.filtering.settings import PathOrHubName, Settings, lowered
+from keepline.filtering.special_tokens import Declared, declared_end, marked_special
 from keepline.filtering.store import digest, place, read_json, write_text
 
 FIT_CHARS = 16_000_000  # chosen: enough for 32k merges, and a few seconds to fit
@@ -66,13 +67,13 @@ def fit(settings: TokenizerSettings, texts: Sequence[str]) -> Tokenizer:
     return tokenizer
 
 
-def load(name: str, lowercase: bool) -> Tokenizer:
+def load(name: str, lowercase: bool, revision: str | None = None) -> Tokenizer:
     try:
         if os.path.exists(name):
             file = Path(name, "tokenizer.json") if os.path.isdir(name) else Path(name)
             tokenizer = Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
         else:
-            tokenizer = Tokenizer.from_pretrained(name)
+            tokenizer = Tokenizer.from_pretrained(name, revision or "main")
     except Exception as error:  # `tokenizers` raises plain Exception
         raise InputError(
             f"cannot load the tokenizer {name}: {error}. Give `fit`, a tokenizer.json or a Hub name"
@@ -89,6 +90,15 @@ def freeze(text: str, folder: Path) -> str:
     if not path.exists():
         write_text(path, text)
     return str(path)
+
+
+def with_special(path: str, declared: Declared) -> str:
+    """The frozen tokenizer itself if it marks all that is declared special, else a copy that does."""
+    if declared == Declared():
+        return path
+    spec = read_json(place(path))
+    text = marked_special(spec, filter(None, (*declared.special, declared_end(spec, declared))))
+    return freeze(text, place(path).parent) if text else path
 
 
 def shrink(path: str, size: int) -> str:

@@ -1,6 +1,5 @@
 """What the two Hugging Face scorers share: loading, truncation, and batches of like length."""
 
-import os
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -24,10 +23,12 @@ def _load(auto_class: str, name: str, version: str) -> tuple[Any, Any]:
     transformers = require("transformers", "transformers")
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
+    # A Hub model's version is name@revision.
+    options = {"trust_remote_code": False, "revision": version.partition("@")[2] or "main"}
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         model, found = getattr(transformers, auto_class).from_pretrained(
-            name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+            name, dtype=torch.float32, output_loading_info=True, **options
         )
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the model {name}: {error}") from None
@@ -47,7 +48,7 @@ class TransformerScorer(TextScorer):
     max_tokens: int = Field(512, ge=2)
 
     def version(self, corpus: Corpus) -> str:
-        return corpus.fingerprint(self.model) if os.path.isabs(self.model) else self.model
+        return corpus.fingerprint(self.model)
 
     def identity(self, corpus: Corpus) -> object:
         return self.model_dump() | {"model": self._version}

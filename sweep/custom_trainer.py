@@ -2,16 +2,20 @@
 
 import json
 import math
+import os
 import re
 import subprocess
+import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from keepline.filtering import user_code
+from keepline.filtering import local_modules, user_code
 from keepline.filtering.errors import InputError
 from keepline.filtering.store import atomic_file, digest, fetched, filling, place, remove, write_json
+from keepline.sweep.command_words import masker, program_name, python_modules
 from keepline.sweep.config import Config
 from keepline.sweep.exams import task_of
 from keepline.sweep.jobs import CustomTrainer, Job
@@ -23,14 +27,17 @@ SCRIPT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
 
 
 def describe(config: Config) -> CustomTrainer | None:
-    """A command's version covers its words, and the content of the scripts and configs that they name."""
+    """A command's version covers its words, the scripts and configs that they name, and its local Python modules."""
     trainer = config.trainer
     if trainer.function:
         return CustomTrainer(trainer.function, None, user_code.version(trainer.function), config.base)
     if not trainer.command:
         return None
     files = [Path(config.base, word) for word in trainer.command if word.endswith(SCRIPT_SUFFIXES)]
-    version = digest(trainer.command, [file.read_bytes().hex() for file in files if file.is_file()])
+    scripts = [file.read_bytes().hex() for file in files if os.path.isfile(file)]
+    modules = [module for module in python_modules(trainer.command, Path(config.base)) if module[1] not in files]
+    local_modules.drop_stale_bytecode(modules)
+    version = digest(trainer.command, scripts, *local_modules.contents(modules))
     return CustomTrainer(None, trainer.command, version, config.base)
 
 
@@ -67,6 +74,31 @@ def _write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[
     }
 
 
+def _execute(words: Sequence[str], trainer: CustomTrainer, log: Path) -> tuple[int, bytes]:
+    """The exit status and the output. Messages reach the log as they come, without the command's arguments."""
+    mask = masker(trainer.command or ())
+    with filling(log.parent) as folder, (folder / log.name).open("wb", 0) as errors, tempfile.TemporaryFile() as output:
+        try:
+            process = subprocess.Popen(
+                words, cwd=trainer.folder or None, stdout=output, stderr=subprocess.PIPE, stdin=subprocess.DEVNULL
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"trainer.command cannot start {program_name(words)} ({getattr(error, 'strerror', error)}); "
+                "list the program first, then each argument by itself"
+            ) from None
+        with process:
+            try:
+                for line in process.stderr or ():
+                    errors.write(os.fsencode(mask(os.fsdecode(line))))
+                process.wait()
+            except BaseException:
+                process.kill()
+                raise
+        output.seek(0)
+        return process.returncode, output.read()
+
+
 def _run_command(trainer: CustomTrainer, trial: dict[str, Any], log: Path) -> Any:
     """No shell is involved. The metrics are the last line of output that is a JSON object."""
     values = trial | {"trial": str(Path(trial["folder"], "trial.json"))}
@@ -74,13 +106,10 @@ def _run_command(trainer: CustomTrainer, trial: dict[str, Any], log: Path) -> An
     words = [
         re.sub(r"\{(\w+)\}", lambda name: str(values.get(name[1], name[0])), word) for word in trainer.command or ()
     ]
-    with filling(log.parent) as folder, (folder / log.name).open("wb") as errors:
-        done = subprocess.run(
-            words, cwd=trainer.folder or None, stdout=subprocess.PIPE, stderr=errors, stdin=subprocess.DEVNULL
-        )
-    if done.returncode:
-        raise InputError(f"trainer.command exited with status {done.returncode}; its messages are in {log}")
-    for line in reversed(done.stdout.splitlines()):
+    status, output = _execute(words, trainer, log)
+    if status:
+        raise InputError(f"trainer.command exited with status {status}; its messages are in {log}")
+    for line in reversed(output.splitlines()):
         try:
             if isinstance(metrics := json.loads(line), dict):
                 return metrics
@@ -105,15 +134,15 @@ def run(job: Job, feed: Feed) -> dict[str, Any]:
             remove(folder)
     try:
         values = {name: float(metrics[name]) for name in job.exams}
+        trained = int(metrics.get("tokens_trained", feed.tokens))
     except (KeyError, TypeError, ValueError):
-        raise InputError(
-            f"the trainer must return a number for each of {list(job.exams)}, not {metrics!r:.200}"
-        ) from None
+        shown = masker(job.custom.command or ())(repr(metrics))
+        raise InputError(f"the trainer must return a number for each of {list(job.exams)}, not {shown:.200}") from None
     diverged = not all(map(math.isfinite, values.values()))
     results = {} if diverged else {exam.key: {exam.metric: values[name]} for name, exam in job.exams.items()}
     return {
         **job.determinants,
-        "tokens_trained": int(metrics.get("tokens_trained", feed.tokens)),
+        "tokens_trained": trained,
         "diverged": diverged,
         "seconds": time.monotonic() - started,
         "hardware": "own trainer",

@@ -6,9 +6,20 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 Bounds = tuple[float | None, float | None]
+
+
+def as_typed(scores: NDArray[np.floating[Any]]) -> NDArray[np.float64]:
+    """Each score as the shortest decimal that stands for it: 0.7 for the float32 that is 0.699999988079071."""
+    if scores.dtype == np.float32:
+        return np.asarray(pa.array(scores).cast(pa.string()).cast(pa.float64()))
+    if scores.dtype == np.float16:
+        values, places = np.unique(scores, return_inverse=True)
+        return values.astype(str).astype(np.float64)[places]
+    return np.asarray(scores, np.float64)
 
 
 class Tier(IntEnum):
@@ -23,7 +34,7 @@ class Tier(IntEnum):
 
 @dataclass(frozen=True)
 class Cut:
-    """Keep `low <= score <= high`. An end that is None is open.
+    """Keep `low <= score <= high`, at the scores' own precision. An end that is None is open.
 
     A source in `by_source` has bounds of its own, and one in `exempt` is kept whatever its score.
     """
@@ -35,9 +46,11 @@ class Cut:
     exempt: tuple[str, ...] = ()
     keep_missing: bool = False
 
-    def tiers(self, scores: NDArray[np.float64], source_ids: np.ndarray, sources: Sequence[str]) -> NDArray[np.int8]:
+    def tiers(self, scores: np.ndarray, source_ids: np.ndarray, sources: Sequence[str]) -> NDArray[np.int8]:
         """KEPT, LOWER or UNSCORED for each document. `source_ids` index `sources`."""
         bounds = np.array([self.by_source.get(name, (self.low, self.high)) for name in sources] or [(0, 0)], float)
+        with np.errstate(over="ignore"):
+            bounds = bounds.astype(scores.dtype)
         low, high = bounds[source_ids].T if self.by_source else bounds[0]
         # An open end is NaN here, and no comparison with NaN holds.
         tiers = ((scores < low) | (scores > high)).astype(np.int8)

@@ -20,6 +20,7 @@ from keepline.filtering.lanes import WHOLE, Lane, fill
 from keepline.filtering.ngrams import Hashes, scramble
 from keepline.filtering.scorers import Scorer, kind_of
 from keepline.filtering.settings import Reading
+from keepline.filtering.spot_check import current_edition
 from keepline.filtering.store import atomic, digest, readable
 
 GROUP_ROWS = 100_000
@@ -77,28 +78,35 @@ def _score_batch(job: _Pass, batch: Batch, names: list[str]) -> dict[str, pa.Tab
     for name in names:
         scores = job.scorers[name].score(batch)
         masked = pa.array(scores, mask=(status != 0) | ~np.isfinite(scores))
-        tables[name] = pa.table([ids, batch.sources, status, chars, tokens, high, low, masked], schema=SCHEMA)
+        schema = SCHEMA.set(SCHEMA.get_field_index("score"), pa.field("score", masked.type))
+        tables[name] = pa.table([ids, batch.sources, status, chars, tokens, high, low, masked], schema=schema)
         batch.status[:], batch.texts[:], batch.encoded[:] = status, texts, encoded
     return tables
 
 
 @contextmanager
 def _table_writer(path: Path, group_rows: int) -> Iterator[Callable[[pa.Table], None]]:
+    """The scores keep the precision of the first that are written."""
     pending: list[pa.Table] = []
-    with (
-        atomic(path) as partial_path,
-        pq.ParquetWriter(partial_path, SCHEMA, use_dictionary=["source", "status"]) as file,
-    ):
+    file: pq.ParquetWriter | None = None
+    with atomic(path) as partial_path, ExitStack() as stack:
+
+        def flush() -> None:
+            nonlocal file
+            if file is None:
+                schema = pending[0].schema if pending else SCHEMA
+                file = stack.enter_context(pq.ParquetWriter(partial_path, schema, use_dictionary=["source", "status"]))
+            if pending:
+                file.write_table(pa.concat_tables(table.cast(file.schema) for table in pending))
+                pending.clear()
 
         def write(table: pa.Table) -> None:
             pending.append(table)
             if sum(map(len, pending)) >= group_rows:
-                file.write_table(pa.concat_tables(pending))
-                pending.clear()
+                flush()
 
         yield write
-        if pending:
-            file.write_table(pa.concat_tables(pending))
+        flush()
 
 
 def _score_lane(job: _Pass, shard: Shard, lane: Lane, targets: dict[str, Path]) -> None:
@@ -108,9 +116,13 @@ def _score_lane(job: _Pass, shard: Shard, lane: Lane, targets: dict[str, Path]) 
     with ExitStack() as stack:
         rows = GROUP_ROWS if lane == WHOLE else 1
         writers = {name: stack.enter_context(_table_writer(path, rows)) for name, path in targets.items()}
+        records = 0
         for batch in read_documents(shard, job.reading, fields, lane):
+            records += len(batch)
             for name, table in _score_batch(job, batch, list(targets)).items():
                 writers[name](table)
+        for name in targets if lane.number == 0 else ():
+            job.scorers[name].check_length(shard, records if lane == WHOLE else None)
 
 
 def _join(target: Path, parts: list[Path]) -> None:
@@ -118,6 +130,18 @@ def _join(target: Path, parts: list[Path]) -> None:
     with _table_writer(target, GROUP_ROWS) as write:
         for index in range(sum(file.num_row_groups for file in files)):
             write(files[index % len(files)].read_row_group(index // len(files)))
+
+
+def _tables_of(corpus: Corpus, common: object, name: str, scorer: Scorer) -> list[Path]:
+    identity = scorer.identity(corpus)
+    files = {one: f"{digest(one.fingerprint, scorer.shard_identity(corpus, one))}.parquet" for one in corpus.shards}
+
+    def folder_of(edition: int) -> Path:
+        key = digest(common, identity, edition) if edition else digest(common, identity)
+        return corpus.storage / "scores" / f"{kind_of(scorer)}-{key}"
+
+    folder = folder_of(current_edition(name, scorer, corpus.reading, files, folder_of) if scorer.spot_checked else 0)
+    return [folder / files[shard] for shard in corpus.shards]
 
 
 def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Scorer]) -> list[dict[str, Path]]:
@@ -128,17 +152,8 @@ def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Sc
         tokenizer and Path(tokenizer).name,
         (corpus.document_share, corpus.seed) if corpus.document_share < 1 else None,
     )
-    folders = {
-        name: corpus.storage / "scores" / f"{kind_of(scorer)}-{digest(common, scorer.identity(corpus))}"
-        for name, scorer in scorers.items()
-    }
-    tables = [
-        {
-            name: folders[name] / f"{digest(shard.fingerprint, scorer.shard_identity(corpus, shard))}.parquet"
-            for name, scorer in scorers.items()
-        }
-        for shard in corpus.shards
-    ]
+    paths = {name: _tables_of(corpus, common, name, scorer) for name, scorer in scorers.items()}
+    tables = [{name: paths[name][index] for name in scorers} for index in range(len(corpus.shards))]
     job = _Pass(corpus.reading, tokenizer, scorers, corpus.document_share, corpus.seed)
     neural = any(scorer.neural for scorer in scorers.values())
     fill(corpus.workers, partial(_score_lane, job), _join, corpus.shards, corpus.shards, tables, neural)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from keepline.filtering.documents import Status
 from keepline.filtering.errors import InputError
-from keepline.filtering.rules import Cut, Rule, Tier
+from keepline.filtering.rules import Cut, Rule, Tier, as_typed
 from keepline.filtering.store import atomic, readable
 from keepline.filtering.views import Columns, View
 from keepline.filtering.workers import Workers
@@ -81,6 +81,7 @@ def count_records(views: Sequence[View], rule: Rule, workers: Workers) -> dict[s
 
 def round_outward(scores: NDArray[np.float64], digits: int) -> NDArray[np.float64]:
     """The lowest numbers of `digits` significant digits that are at least `scores`, as a user would type them."""
+    scores = as_typed(scores)
     exponent = digits - 1 - np.floor(np.log10(np.maximum(np.abs(scores), 1e-300)))
     # Powers of ten are exact up to 1e22, so one multiplication or division lands on the decimal's own float.
     up, down = 10.0 ** np.clip(exponent, 0, 300), 10.0 ** np.maximum(-exponent, 0)

@@ -10,7 +10,7 @@ from keepline.filtering.documents import Batch
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.settings import Settings
 
-Scores = NDArray[np.float64]
+Scores = NDArray[np.floating[Any]]
 
 
 class Scorer(Settings):
@@ -22,6 +22,8 @@ class Scorer(Settings):
     main_setting: ClassVar[str] = ""
     # Whether it runs a torch model, which takes a GPU where there is one.
     neural: ClassVar[bool] = False
+    # Whether its scores may depend on more than its identity, so that stored ones are tried before they are reused.
+    spot_checked: ClassVar[bool] = False
 
     _version: Any = None
 
@@ -48,8 +50,14 @@ class Scorer(Settings):
         return ()
 
     def score(self, batch: Batch) -> Scores:
-        """One score for each record, NaN where there is none. Those of unusable records are ignored."""
+        """One score for each record, NaN where there is none. Those of unusable records are ignored.
+
+        The array's type is the precision at which thresholds are compared.
+        """
         raise NotImplementedError
+
+    def check_length(self, shard: Shard, records: int | None) -> None:
+        """Called before a shard's table is stored. `records` is None where this worker saw only some of them."""
 
 
 class TextScorer(Scorer):

@@ -1,6 +1,7 @@
 """The user's own Python function."""
 
-from typing import ClassVar, Literal
+import os
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 
@@ -15,9 +16,18 @@ class Function(Scorer):
     """The function takes a document's text, or its whole record, and returns a number or None."""
 
     main_setting: ClassVar[str] = "function"
+    spot_checked: ClassVar[bool] = True
 
     function: user_code.FunctionName
     takes: Literal["text", "record"] = "text"
+
+    _loading: str = ""
+
+    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
+        ready = super().prepare(corpus, counting_tokenizer)
+        # Each command loads it anew, for the files that it reads on import.
+        ready._loading = os.urandom(8).hex()
+        return ready
 
     def version(self, corpus: Corpus) -> str:
         return user_code.version(self.function)
@@ -29,7 +39,7 @@ class Function(Scorer):
         return None if self.takes == "record" else ()
 
     def score(self, batch: Batch) -> Scores:
-        function = user_code.load_function(self.function, self._version)
+        function = user_code.load_function(self.function, self._loading)
         inputs = batch.records if self.takes == "record" else batch.texts
         scores = np.full(len(batch), np.nan)
         for index in np.flatnonzero(batch.status == 0).tolist():

@@ -1,8 +1,6 @@
 """The one error that means the user's input needs mending, and how user text is made safe to show."""
 
-import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +12,6 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 def redact(text: str) -> str:
     """`text` without the credentials that a URL in it may carry."""
     return _QUERY.sub(r"\1***", _USERINFO.sub("***@", text))
-
-
-def program_name(command: Sequence[str]) -> str:
-    """All of a command that is known to hold no secret."""
-    name = os.path.basename(command[0])
-    return name if re.fullmatch(r"[\w.+-]+", name) and not re.search(r"[\s=]", command[0]) else "..."
 
 
 def printable(text: str) -> str:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.profiles import profile
-from keepline.filtering.rules import Rule, Tier
+from keepline.filtering.rules import Rule, Tier, as_typed
 from keepline.filtering.scorers import SideFile
 from keepline.filtering.tables import score_shards
 from keepline.filtering.views import Columns, View
@@ -79,7 +79,7 @@ def _shard_facts(
     counted = np.array([np.where(columns.trainable(rule), tokens, 0) for rule in rules])
     by_source = _sums(sources, source_ids, counted) if view.reading.source_field else {}
     largest = dict(sorted(by_source.items(), key=lambda item: -item[1][1])[:2000])
-    return largest, counted[:, rows], {name: columns.get("score", name)[rows] for name in view.scores}
+    return largest, counted[:, rows], {name: as_typed(columns.get("score", name)[rows]) for name in view.scores}
 
 
 def _groups(sums: Mapping[str, np.ndarray], arms: Sequence[Arm]) -> list[Group]:

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from keepline.filtering.errors import InputError, program_name, redact
+from keepline.filtering.errors import InputError, redact
 from keepline.filtering.scorers import SCORERS
 from keepline.filtering.settings import lowered
+from keepline.sweep.command_words import program_name
 from keepline.sweep.config import Config
 
 MAX_BYTES = 1_000_000

@@ -1,7 +1,7 @@
 """A trial as a worker gets it, and the plain record that it leaves behind."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,7 +37,7 @@ class Exam:
 @dataclass(frozen=True)
 class CustomTrainer:
     function: str | None
-    command: tuple[str, ...] | None
+    command: tuple[str, ...] | None = field(repr=False)
     version: str
     folder: str
 

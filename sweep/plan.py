@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -197,7 +198,9 @@ def _check_runnable(config: Config, arms: Sequence[Arm], budget: Budget) -> None
 def _basis(candidates: Candidates, evaluations: Sequence[Evaluation]) -> Basis:
     """All but `search`, which takes the ladder."""
     scored, scale, budget = candidates.scored, candidates.scale, candidates.budget
-    config, custom = scored.config, custom_trainer.describe(scored.config)
+    config, custom = scored.config, None
+    with suppress(InputError):  # a plan needs no trainer, and `run` says that it is missing
+        custom = custom_trainer.describe(config)
     names = [one.label for one in (*config.filter.swept, *config.filter.before)]
     tables = sorted(view.scores[name].parts[-2:] for view in scored.views for name in names)
     sides = [(one.higher_is_better, one.per_source, one.exempt, one.missing) for one in config.filter.swept]

@@ -1,11 +1,12 @@
 """What a worker does with one job: train unless a model is kept, evaluate, and write the record."""
 
 import time
+import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from keepline.filtering.store import atomic, fetched, write_json
+from keepline.filtering.store import atomic, fetched, readable, write_json
 from keepline.sweep import custom_trainer
 from keepline.sweep.exams import task_of
 from keepline.sweep.jobs import POOLS, Job
@@ -41,6 +42,8 @@ def _run_builtin(job: Job) -> dict[str, Any]:
         model.to(machine.device)
     else:
         started = time.monotonic()
+        if checkpoint.exists() and not zipfile.is_zipfile(readable(checkpoint)):
+            checkpoint.unlink()
         with feed_of(job) as feed:
             trained = loop.train(feed, job.shape, job.recipe, job.seed, machine, checkpoint)
         model = trained.model

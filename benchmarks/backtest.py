@@ -104,8 +104,8 @@ def scenario(config: dict, target: str, seeds: int) -> tuple[pd.DataFrame, pd.Da
     """A row for each way to choose, with two more ways to read keepline's own runs; and every run behind them."""
     result = keepline.backtest(judged_by(config, target), f"sweep.backtest_seeds={seeds}")
     decision, scores = result.outcome.decision, result.scores
-    standing = [one.arm for one in decision.arms if one.arm.id in (decision.pick.id, *decision.tied)]
-    picks = {"the proxy's best mean": decision.leader, "the loosest arm not ruled out": standing[0].id}
+    board = [one.arm for one in decision.arms if one.arm.id in (decision.pick.id, *decision.tied)]
+    picks = {"the proxy's best mean": decision.leader, "the loosest arm not ruled out": board[0].id}
     readings = [
         {"method": method, "pick": pick, "regret": scores[pick] - scores[result.best], "flops": decision.flops_spent}
         for method, pick in picks.items()

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from keepline.sweep.law import Runs, fit_law
+from keepline.sweep.method.law import Runs, fit_law
 
 STUDIES = 1000
 

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import keepline
-from keepline.sweep.decision import Gain
+from keepline.sweep.method.decision import Gain
+from keepline.sweep.method.suite import compare, loss_of
 from keepline.sweep.sentences import gain_text
-from keepline.sweep.suite import compare, loss_of
 
 SOURCES = {"raw web": "web/wcxb.jsonl.gz", "C4": "web/c4.jsonl.gz", "Wikipedia": "curated/wikipedia_en.jsonl.gz"}
 

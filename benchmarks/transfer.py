@@ -13,11 +13,11 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.stats import multivariate_normal
 
-from keepline.filtering.rules import Cut, Rule
-from keepline.sweep.arms import Arm
-from keepline.sweep.statistics import Comparison
-from keepline.sweep.transfer import spare_lead
-from keepline.sweep.trials import DECIDING_ROLES
+from keepline.rules import Cut, Rule
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.statistics import Comparison
+from keepline.sweep.method.transfer import spare_lead
+from keepline.sweep.method.trials import DECIDING_ROLES
 
 FITTED_POOLS = ("whole", "equal", "third", "mixed")
 HELD_OUT_POOLS = ("qa-whole", "qa-equal", "qa-third", "stop-words")
@@ -51,13 +51,13 @@ def scenarios(pools: tuple[str, ...]) -> list[Scenario]:
     return found
 
 
-def surprise(scenario: Scenario, drift: float, wander: float) -> float:
+def surprise(scenario: Scenario, drift: float, deviation: float) -> float:
     """The negative log-likelihood of how the gains over no filter changed, given both sides' seed noise."""
     names, sides = [arm.id for arm in scenario.arms], (scenario.proxy, scenario.real)
     walked, level = -np.log([arm.share for arm in scenario.arms[1:]]), min(scenario.proxy.means.values())
     change = np.array([scenario.real.means[name] - scenario.proxy.means[name] for name in names])
     noise = np.array([sum(side.noise**2 / len(side.scores[name]) for side in sides) for name in names])
-    covariance = noise[0] + np.diag(noise[1:]) + (wander * level) ** 2 * np.minimum.outer(walked, walked)
+    covariance = noise[0] + np.diag(noise[1:]) + (deviation * level) ** 2 * np.minimum.outer(walked, walked)
     return -multivariate_normal.logpdf(change[1:] - change[0], drift * level * walked, covariance)
 
 
@@ -81,6 +81,6 @@ def leads(found: list[Scenario]) -> pd.DataFrame:
 if __name__ == "__main__":
     for pools in (FITTED_POOLS, HELD_OUT_POOLS):
         found = scenarios(pools)
-        drift, wander = fit(found)
-        print(f"{', '.join(pools)}: {len(found)} scenarios, drift {drift:.2%}, wander {wander:.2%}")
+        drift, deviation = fit(found)
+        print(f"{', '.join(pools)}: {len(found)} scenarios, drift {drift:.2%}, deviation {deviation:.2%}")
         print(leads(found).groupby("safe").reversed.agg(leads="size", reversed="sum").to_string())

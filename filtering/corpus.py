@@ -10,8 +10,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from keepline.errors import InputError
 from keepline.filtering import tokenizer_files
-from keepline.filtering.errors import InputError
 from keepline.filtering.fingerprints import fingerprints
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.hub_models import Pinned, pin

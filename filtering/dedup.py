@@ -18,9 +18,9 @@ from keepline.filtering.encoders import load_encoder
 from keepline.filtering.lanes import Lane, fill
 from keepline.filtering.ngrams import Words, matching_words, scramble, shingles
 from keepline.filtering.repeats import Keyed, find_repeats
-from keepline.filtering.rules import Cut, Rule, Tier
 from keepline.filtering.store import read_array, write_array
 from keepline.filtering.views import CUT_FIELDS, Columns, View, without
+from keepline.rules import Cut, Rule, Tier
 
 # Cited: FineWeb's MinHash settings, which catch 77% of pairs at a similarity of 0.8 and nearly all at 0.9.
 BANDS, BAND_ROWS = 14, 8

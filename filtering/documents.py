@@ -13,7 +13,7 @@ import pyarrow as pa
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.fields import ABSENT, column, label, leaves, lookup
 from keepline.filtering.formats import FORMATS
 from keepline.filtering.formats.base import Block, Broken, Shard, Wanted

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.store import filling, move, place, read_json, remote, remove, write_json
 from keepline.filtering.tiering import (
     ID_PARTS,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.store import digest, remote
 
 LOCK = ".lock"

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import read_documents
-from keepline.filtering.errors import InputError
 from keepline.filtering.fields import label, lookup
 from keepline.filtering.lanes import Lane, scan_lanes
 from keepline.filtering.sampling import shards_to_sample

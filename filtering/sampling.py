@@ -7,8 +7,8 @@ from functools import partial
 
 import xxhash
 
+from keepline.errors import InputError
 from keepline.filtering.documents import read_documents
-from keepline.filtering.errors import InputError
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.lanes import Lane, scan_lanes
 from keepline.filtering.settings import Reading

@@ -9,7 +9,7 @@ from glob import glob, has_magic
 from pathlib import Path
 from typing import NamedTuple
 
-from keepline.filtering.errors import InputError, redact
+from keepline.errors import InputError, redact
 from keepline.filtering.fingerprints import fingerprints
 from keepline.filtering.formats import FORMATS, hub, plain
 from keepline.filtering.formats.base import Shard, open_bytes, split_name

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.hub_models import Pinned
 from keepline.filtering.store import digest, read_json, write_json
 

@@ -14,10 +14,10 @@ from keepline.filtering.documents import Batch, read_documents
 from keepline.filtering.encoders import load_encoder
 from keepline.filtering.lanes import Lane, scan_lanes
 from keepline.filtering.ngrams import Hashes, scramble, shingles, split_words
-from keepline.filtering.rules import Rule, Tier
 from keepline.filtering.store import atomic_file, digest, read_arrays, remove, write_arrays
 from keepline.filtering.tables import below_share
 from keepline.filtering.views import Columns, View, without
+from keepline.rules import Rule, Tier
 
 _STAGING_SALT = 7919
 

@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Any, cast
 import numpy as np
 import xxhash
 
-from keepline.filtering.errors import Damaged
+from keepline.errors import Damaged
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -12,12 +12,12 @@ from keepline.filtering.documents import Batch, batch_of, read_blocks
 from keepline.filtering.encoders import load_encoder
 from keepline.filtering.formats.base import Wanted
 from keepline.filtering.keep_list import id_lines
-from keepline.filtering.rules import Cut, Rule, Tier
 from keepline.filtering.staging import texts_after_dedup
 from keepline.filtering.store import filling, read_json, remove, write_json
 from keepline.filtering.tier_files import TierFiles
 from keepline.filtering.token_files import Tokens
 from keepline.filtering.views import Columns, View
+from keepline.rules import Cut, Rule, Tier
 
 # Receipts and half-written files live here. Loaders skip a folder whose name starts with a dot.
 WORK = ".keepline"

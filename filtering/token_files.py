@@ -6,8 +6,8 @@ from typing import IO
 
 import numpy as np
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.errors import InputError
 from keepline.filtering.special_tokens import (
     Declared,
     declared_end,

@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from keepline.filtering.errors import InputError
-from keepline.filtering.settings import PathOrHubName, Settings, lowered
+from keepline.errors import InputError
+from keepline.filtering.settings import PathOrHubName, lowered
 from keepline.filtering.special_tokens import Declared, declared_end, marked_special
 from keepline.filtering.store import digest, place, read_json, write_text
+from keepline.settings import Settings
 
 FIT_CHARS = 16_000_000  # chosen: enough for 32k merges, and a few seconds to fit
 END_OF_TEXT = "<|endoftext|>"

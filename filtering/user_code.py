@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, ValidationInfo
 
+from keepline.errors import InputError
 from keepline.filtering import local_modules
-from keepline.filtering.errors import InputError
 from keepline.filtering.local_modules import Module
 from keepline.filtering.store import digest
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.overlap import Overlap
-from keepline.filtering.rules import Cut, Rule, Tier
 from keepline.filtering.settings import Reading
 from keepline.filtering.store import read_array, readable, reading_back
+from keepline.rules import Cut, Rule, Tier
 
 READ_WHOLE_ROWS = 2000  # below this, one read of every column is quicker than a few of one
 # A substring table has a row for each cut: the record, the cut's byte range, and the tokens left in the record.

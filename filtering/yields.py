@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from keepline.errors import InputError
 from keepline.filtering.documents import Status
-from keepline.filtering.errors import InputError
-from keepline.filtering.rules import Rule, Tier, as_typed
 from keepline.filtering.store import atomic, read_table
 from keepline.filtering.views import Columns, View
 from keepline.filtering.workers import Workers
+from keepline.rules import Rule, Tier, as_typed
 
 DIGITS = 6  # scores are binned to this many significant digits, which bounds a histogram's size
 MAX_SOURCES = 1000

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.profiles import profile
-from keepline.filtering.rules import Rule, Tier, as_typed
 from keepline.filtering.scorers import SideFile
 from keepline.filtering.tables import score_shards
 from keepline.filtering.views import Columns, View
 from keepline.filtering.yields import round_outward
-from keepline.sweep.arms import Arm
-from keepline.sweep.quantities import percent
+from keepline.quantities import percent
+from keepline.rules import Rule, Tier, as_typed
+from keepline.sweep.method.arms import Arm
 from keepline.sweep.scored import Scored
 
 GROUPS_SHOWN, WORDS_SHOWN, EXAMPLES_SHOWN, ARMS_WITH_EXAMPLES, WARNINGS_PER_GROUPING = 15, 30, 3, 20, 5

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError, TrialsFailed
 from keepline.filtering.scorers import Ratio
 from keepline.filtering.store import write_json
-from keepline.sweep.arms import Arm
+from keepline.quantities import short
 from keepline.sweep.basis import DECISION
-from keepline.sweep.errors import TrialsFailed
+from keepline.sweep.evaluations import weights_of
 from keepline.sweep.lab import StudyLab
-from keepline.sweep.ladder import SAME_SIZE, Rung
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.ladder import SAME_SIZE, Rung
+from keepline.sweep.method.suite import Suite, compare
+from keepline.sweep.method.trials import BACKTEST_SEEDS, Result, trials_of
 from keepline.sweep.plan import make_plan
 from keepline.sweep.progress import Progress
-from keepline.sweep.quantities import short
 from keepline.sweep.run import Outcome, Session, conclude, run_study
-from keepline.sweep.suite import Suite, compare, weights_of
 from keepline.sweep.tabular import frame, trial_rows, write_csv
 from keepline.sweep.targets import fair_targets
 from keepline.sweep.thresholds import Threshold
-from keepline.sweep.trials import BACKTEST_SEEDS, Result, trials_of
 from keepline.trainers.shapes import GRID, nearest_shape
 
 if TYPE_CHECKING:
@@ -103,7 +103,8 @@ def backtest_study(session: Session) -> Backtest:
     lab = StudyLab(plan, evaluations, session.launcher, progress)
     # The usual short ablation: each arm's whole pool, repeated only if even the short run exhausts it.
     unmatched = [
-        trials_of([arm], top, [0], "whole pool", epochs=top.tokens / lab.room(arm, top))[0] for arm in candidates
+        trials_of([arm], top, [0], "whole pool", epochs=top.tokens / lab.available_tokens(arm, top))[0]
+        for arm in candidates
     ]
     short_runs = lab.train([replace(trial, epochs=max(1.0, trial.epochs)) for trial in unmatched])
     results = lab.train(full)
@@ -129,7 +130,7 @@ def backtest_study(session: Session) -> Backtest:
     rivals = []
     for method, pick, cost in picks:
         regret = truth.gain(truth.leader, pick)
-        rivals.append(Rival(method, pick, regret.value, regret.error if regret.freedom else None, cost))
+        rivals.append(Rival(method, pick, regret.value, regret.error if regret.degrees_of_freedom else None, cost))
     backtest = Backtest(
         outcome, suite.unit(results), truth.leader, truth.means, rivals, len(full) * real.flops, results
     )

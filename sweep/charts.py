@@ -10,9 +10,8 @@ from platformdirs import user_cache_path
 
 from keepline.filtering.store import write_text
 from keepline.filtering.yields import Distribution
-from keepline.sweep.arms import Arm
-from keepline.sweep.budget_map import BudgetMap
-from keepline.sweep.evidence import keeps_most
+from keepline.sweep.method.arms import Arm, keeps_most
+from keepline.sweep.method.budget_map import BudgetMap
 from keepline.sweep.records import DecisionRecord, RaceRun
 
 Chart = dict[str, Any]

@@ -7,22 +7,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
 
 from keepline.filtering.scorers import SCORERS, Column, Ratio, Scorer, SideFile, kind_of
-from keepline.filtering.settings import (
-    Dedup,
-    Direction,
-    Location,
-    Locations,
-    Reading,
-    Settings,
-    as_list,
-    lowered,
-    shorthand,
-)
+from keepline.filtering.settings import Dedup, Direction, Location, Locations, Reading, as_list, lowered, shorthand
 from keepline.filtering.store import place
 from keepline.filtering.tokenizer_files import TokenizerChoice, TokenizerSettings
 from keepline.filtering.user_code import FunctionName
-from keepline.sweep.budget import BudgetSettings
-from keepline.sweep.quantities import Quantity, Share
+from keepline.quantities import Quantity, Share
+from keepline.settings import Settings
+from keepline.sweep.method.budget import BudgetSettings
+from keepline.sweep.method.ladder import SweepSettings
 from keepline.sweep.thresholds import OneThreshold, Thresholds, ThresholdsOrAuto
 from keepline.trainers.recipe import Recipe
 
@@ -196,20 +188,6 @@ class TrainerSettings(Settings):
         if self.function and self.command:
             raise ValueError("give function or command, not both")
         return self
-
-
-class SweepSettings(Settings):
-    seeds: int = Field(3, ge=1, le=100)
-    confirm: int = Field(2, ge=1, le=100)
-    flops: Quantity | None = None
-    refine: bool | None = None
-    map: bool = True
-    control: bool = False
-    curriculum: Share | None = None
-    check_weight_decay: float | None = Field(None, ge=0)
-    max_epochs: Quantity = 50
-    search_again: bool = False
-    backtest_seeds: int | None = Field(None, ge=1, le=100)
 
 
 class RaySettings(Settings):

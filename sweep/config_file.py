@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from keepline.filtering.errors import InputError, redact
+from keepline.errors import InputError, redact
 from keepline.filtering.scorers import SCORERS
 from keepline.filtering.settings import lowered
 from keepline.sweep.command_words import program_name

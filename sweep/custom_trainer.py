@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from keepline.errors import InputError
 from keepline.filtering import local_modules, user_code
-from keepline.filtering.errors import InputError
 from keepline.filtering.store import atomic_file, digest, fetched, filling, place, remove, write_json
 from keepline.sweep.command_words import masker, program_name, python_modules
 from keepline.sweep.config import Config

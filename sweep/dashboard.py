@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.sweep.config import Config
 from keepline.sweep.progress import log
 from keepline.sweep.tracking import ui_command

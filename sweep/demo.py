@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.store import write_text
 
 DOCUMENT_CHARS = 3000

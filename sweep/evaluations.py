@@ -3,13 +3,11 @@
 import os
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from keepline.errors import InputError
 from keepline.filtering.documents import read_blocks, read_documents
-from keepline.filtering.errors import InputError
 from keepline.filtering.fields import ABSENT, lookup
 from keepline.filtering.formats.base import Broken, Shard, Wanted
 from keepline.filtering.item_index import Guarded
@@ -18,6 +16,7 @@ from keepline.filtering.shards import list_shards
 from keepline.filtering.store import digest
 from keepline.sweep import glue
 from keepline.sweep.config import EvalSettings
+from keepline.sweep.method.suite import Evaluation, Item
 
 PASSAGE_CHARS = 1000
 MAX_CHARS = 500_000_000
@@ -34,9 +33,6 @@ _LABEL = re.compile(r"^[ \t]*\w{1,20}:(?!\S)", re.M)
 _PASSAGE = re.compile(
     rf".{{1,{PASSAGE_CHARS}}}\Z|.{{{PASSAGE_CHARS // 2},{PASSAGE_CHARS}}}(?=\s)|.{{{PASSAGE_CHARS}}}", re.S
 )
-
-# A text item is {"text"}, a question {"context", "answers", "right"}, and an example {"sentences", "label"}.
-Item = dict[str, Any]
 
 
 def own_words(item: Item) -> list[str]:
@@ -61,45 +57,6 @@ def guarded_of(items: Sequence[Item], documents: Sequence[str] = ()) -> Guarded:
         for piece in pieces:
             (wholes if 2 * len(piece) > len(whole) else parts).add(piece)
     return Guarded(sorted(wholes), sorted(parts - wholes))
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """`items` are in one seeded order, so that the first n of them are a fair sample. Held-out text is also kept
-    as whole `documents`.
-    """
-
-    name: str
-    kind: str
-    metric: str
-    higher_is_better: bool
-    items: tuple[Item, ...] = ()
-    train: tuple[Item, ...] = ()
-    documents: tuple[str, ...] = ()
-    limit: int | None = None
-
-    @cached_property
-    def key(self) -> str:
-        return digest(self.kind, self.items, self.train) if self.items else digest(self.name)
-
-    @cached_property
-    def guarded(self) -> Guarded:
-        return guarded_of(self.items, self.documents)
-
-    def count(self, tokens: int) -> int:
-        """How many items a model trained on `tokens` is asked. By default that costs a few percent of training."""
-        wanted = self.limit or max(1000 if self.kind in ("pairs", "finetune") else 200, min(8000, tokens // 8000))
-        return min(wanted, max(len(self.items), len(self.train)))
-
-    def chance(self, count: int) -> float | None:
-        """What guessing scores on the first `count` items, where the metric has such a level."""
-        items = self.items[:count]
-        if self.metric != "accuracy":
-            return 0.0 if self.metric == "matthews" else None
-        if self.kind == "finetune":
-            labels = [item["label"] for item in items]
-            return max(map(labels.count, set(labels))) / len(items)
-        return 0.0 if self.kind == "completion" else sum(1 / len(item["answers"]) for item in items) / len(items)
 
 
 def _question(context: str, answers: list[str], right: Any) -> Item:
@@ -220,7 +177,7 @@ def _read(settings: EvalSettings, paths: tuple[str, ...]) -> tuple[str, list[Ite
 
 def load_evaluation(name: str, settings: EvalSettings) -> Evaluation:
     if settings.kind == "reported" or not settings.path:
-        return Evaluation(name, "reported", "reported", bool(settings.higher_is_better))
+        return Evaluation(name, "reported", "reported", bool(settings.higher_is_better), key=digest(name))
     try:
         kind, items, train, documents = _read(settings, settings.path)
         if not items:
@@ -233,4 +190,32 @@ def load_evaluation(name: str, settings: EvalSettings) -> Evaluation:
         raise InputError(f"eval.{name}: {error}") from None
     metric, limit = settings.metric or METRICS[kind][0], settings.limit and max(1, round(settings.limit))
     ordered = _shuffled(items), _shuffled(train), tuple(sorted(documents))
-    return Evaluation(name, kind, metric, metric != "bits_per_byte", *ordered, limit=int(limit) if limit else None)
+    return Evaluation(
+        name,
+        kind,
+        metric,
+        metric != "bits_per_byte",
+        *ordered,
+        int(limit) if limit else None,
+        digest(kind, *ordered[:2]),
+    )
+
+
+def weights_of(settings: Mapping[str, EvalSettings]) -> dict[str, float]:
+    """The first evaluation decides unless weights are given; one without a weight is only watched."""
+    weights = {name: one.weight or 0.0 for name, one in settings.items()}
+    if not any(weights.values()):
+        weights[next(name for name, one in settings.items() if one.weight is None)] = 1.0
+    return weights
+
+
+def target_of(settings: Mapping[str, EvalSettings], keys: Sequence[str]) -> str:
+    """A digest of all that the deciding evaluations ask. `keys` stand for their content, in order."""
+    weights = weights_of(settings)
+    return digest(
+        sorted(
+            repr((key, one.metric, one.higher_is_better, one.limit, weights[name] / sum(weights.values())))
+            for (name, one), key in zip(settings.items(), keys, strict=True)
+            if weights[name]
+        )
+    )

@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.export_folder import Mark, check_folder, claim_folder, write_export
 from keepline.filtering.locks import locked
 from keepline.filtering.reach import reaches
-from keepline.filtering.rules import Cut, Rule
 from keepline.filtering.store import digest, place
 from keepline.filtering.tiering import WORK, Tiering
 from keepline.filtering.token_files import token_files
+from keepline.rules import Cut, Rule
 from keepline.sweep.basis import DECISION
 from keepline.sweep.config import Config
 from keepline.sweep.plan import Plan, make_plan

@@ -6,23 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from keepline.filtering.errors import InputError
-from keepline.filtering.rules import Cut, Rule
-from keepline.filtering.settings import Settings
-from keepline.sweep.arms import NO_FILTER, Arm
-from keepline.sweep.budget import Budget, BudgetSettings, training_flops
-from keepline.sweep.budget_map import BudgetMap, Point, fit_results, map_of
-from keepline.sweep.decision import Decision, decide
-from keepline.sweep.effective_data import effective
-from keepline.sweep.evaluations import Evaluation
+from keepline.errors import InputError
+from keepline.quantities import Quantity, percent, short
+from keepline.rules import Cut, Rule
+from keepline.settings import Settings
 from keepline.sweep.findings import about_point
-from keepline.sweep.ladder import Ladder, Rung
-from keepline.sweep.quantities import Quantity, percent, short
+from keepline.sweep.method.arms import NO_FILTER, Arm
+from keepline.sweep.method.budget import Budget, BudgetSettings, effective, training_flops
+from keepline.sweep.method.budget_map import BudgetMap, Point, fit_results, map_of
+from keepline.sweep.method.decision import Decision, decide
+from keepline.sweep.method.ladder import Ladder, Rung
+from keepline.sweep.method.suite import Evaluation, Suite, loss_of
+from keepline.sweep.method.trials import Result, Trial
 from keepline.sweep.runs_file import Run, read_runs
 from keepline.sweep.sentences import summarise
-from keepline.sweep.suite import Suite, loss_of
 from keepline.sweep.tabular import frame
-from keepline.sweep.trials import Result, Trial
 from keepline.trainers.shapes import nearest_shape
 
 if TYPE_CHECKING:

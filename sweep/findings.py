@@ -1,9 +1,9 @@
 """A plan in plain words, for the terminal and the report."""
 
-from keepline.sweep.budget_map import Point
-from keepline.sweep.ladder import FIRST_SEEDS
+from keepline.quantities import flops, percent, short
+from keepline.sweep.method.budget_map import Point
+from keepline.sweep.method.ladder import FIRST_SEEDS
 from keepline.sweep.plan import Plan
-from keepline.sweep.quantities import flops, percent, short
 
 SET_ASIDE = {
     "empty": "empty",

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.formats.base import open_text
 
 LABEL_NAMES = ("label", "quality", "gold_label", "is_duplicate")

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from keepline.filtering.errors import Damaged
+from keepline.errors import Damaged
 from keepline.filtering.store import digest, read_json
 from keepline.trainers.recipe import TRAINER_VERSION, Recipe
 from keepline.trainers.shapes import Shape

@@ -6,22 +6,21 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from keepline.filtering.errors import InputError
-from keepline.filtering.rules import Rule, Tier
+from keepline.errors import InputError, TrialsFailed
 from keepline.filtering.staging import PoolOrder, stage
 from keepline.filtering.store import digest, remove, write_json
 from keepline.filtering.tokenizer_files import TokenizerSettings, shrink
 from keepline.filtering.yields import Yield
+from keepline.quantities import short
+from keepline.rules import Rule, Tier
 from keepline.sweep import custom_trainer
-from keepline.sweep.arms import Arm
-from keepline.sweep.errors import TrialsFailed
-from keepline.sweep.evaluations import Evaluation
 from keepline.sweep.jobs import POOLS, Exam, Job, Launcher, Phase
-from keepline.sweep.ladder import Rung
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.ladder import Rung
+from keepline.sweep.method.suite import Evaluation
+from keepline.sweep.method.trials import Result, Trial
 from keepline.sweep.plan import Plan
 from keepline.sweep.progress import Progress
-from keepline.sweep.quantities import short
-from keepline.sweep.trials import Result, Trial
 
 # A trial draws its spans from a seeded share of the arm this large, or from all of it.
 POOL_TOKENS, POOL_PER_TRIAL = 50_000_000, 3
@@ -30,9 +29,9 @@ SHORTFALL = 0.9
 MORE_TEXT = "Give a larger sample, lower sweep.flops, or list looser filter.thresholds"
 
 
-def _shortfall(trial: Trial, room: int) -> str | None:
-    needs = f"needs {short(trial.unique_tokens)} unique tokens for a proxy, and the corpus as read holds {short(room)}"
-    return needs if room < SHORTFALL * trial.unique_tokens else None
+def _shortfall(trial: Trial, held: int) -> str | None:
+    needs = f"needs {short(trial.unique_tokens)} unique tokens for a proxy, and the corpus as read holds {short(held)}"
+    return needs if held < SHORTFALL * trial.unique_tokens else None
 
 
 class StudyLab:
@@ -91,7 +90,7 @@ class StudyLab:
 
         return [corpus.remembered(f"pool-{order.folder.name}", partial(measure, order)) for order in orders]
 
-    def room(self, arm: Arm, rung: Rung) -> float:
+    def available_tokens(self, arm: Arm, rung: Rung) -> float:
         return max(1, self._sizes([self._order(arm.rule, Tier.KEPT, rung)])[0])
 
     def _orders(self, trial: Trial) -> list[PoolOrder]:
@@ -100,12 +99,14 @@ class StudyLab:
 
     def _phases(self, trial: Trial) -> tuple[Phase, ...]:
         orders, arm = self._orders(trial), trial.arm
-        *early_room, room = self._sizes(orders)
-        if reason := _shortfall(trial, room):
+        *early_room, available_tokens = self._sizes(orders)
+        if reason := _shortfall(trial, available_tokens):
             raise InputError(f"{arm.id} {reason}. {MORE_TEXT}")
         early = round(trial.rung.tokens * trial.early_share) if any(early_room) else 0
         late = trial.rung.tokens - early
-        kept = Phase(orders[-1].folder.name, late, min(trial.unique_tokens, room, late), min(1.0, trial.epochs))
+        kept = Phase(
+            orders[-1].folder.name, late, min(trial.unique_tokens, available_tokens, late), min(1.0, trial.epochs)
+        )
         if not early:
             return (kept,)
         # The discards shrink by the same factor as what is kept.
@@ -137,7 +138,10 @@ class StudyLab:
     def unfed(self, trials: Sequence[Trial]) -> dict[str, str]:
         """The arms for which there is too little text for one of `trials`, each with the reason."""
         rooms = self._sizes([self._order(trial.arm.rule, Tier.KEPT, trial.rung) for trial in trials])
-        found = ((trial.arm.id, _shortfall(trial, room)) for trial, room in zip(trials, rooms, strict=True))
+        found = (
+            (trial.arm.id, _shortfall(trial, available_tokens))
+            for trial, available_tokens in zip(trials, rooms, strict=True)
+        )
         return {name: reason for name, reason in found if reason}
 
     def _jobs(self, trials: Sequence[Trial], keys: Sequence[str]) -> list[Job]:

@@ -11,21 +11,20 @@ from typing import Any
 
 import yaml
 
+from keepline.errors import Damaged
 from keepline.filtering import export_folder
-from keepline.filtering.errors import Damaged
 from keepline.filtering.item_index import Guarded
-from keepline.filtering.rules import Rule
 from keepline.filtering.store import digest, read_json, remove, write_json
 from keepline.filtering.yields import Yield
+from keepline.rules import Rule
 from keepline.sweep.basis import Basis
-from keepline.sweep.budget import BudgetSettings
 from keepline.sweep.config import Config, EvalSettings
 from keepline.sweep.config_file import as_yaml, public
-from keepline.sweep.evaluations import guarded_of, load_evaluation
-from keepline.sweep.ladder import Ladder
+from keepline.sweep.evaluations import guarded_of, load_evaluation, target_of
+from keepline.sweep.method.budget import BudgetSettings
+from keepline.sweep.method.ladder import Ladder
+from keepline.sweep.method.trials import DECIDING_ROLES
 from keepline.sweep.progress import log
-from keepline.sweep.suite import target_of
-from keepline.sweep.trials import DECIDING_ROLES
 
 _PATHS = ("path", "pool", "model", "sentencepiece", "function", "name")
 
@@ -49,7 +48,11 @@ def guarded_sets(storage: Path, config: Config) -> list[Guarded]:
     """Format 1 froze only hashes, made another way. The items that its trials were asked give the text back."""
     if not (files := list(storage.glob("cache/evaluations/*.json"))) and not any(storage.glob("overlap/*.npz")):
         return []
-    named = {one.key: one.guarded for one in map(load_evaluation, config.eval, config.eval.values()) if one.items}
+    named = {
+        one.key: guarded_of(one.items, one.documents)
+        for one in map(load_evaluation, config.eval, config.eval.values())
+        if one.items
+    }
     sets = [named[file.stem] for file in files if file.stem in named] if files else list(named.values())
     for file in files:
         with suppress(Damaged):

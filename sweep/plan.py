@@ -8,31 +8,31 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from keepline.errors import InputError
 from keepline.filtering.encoders import load_encoder
-from keepline.filtering.errors import InputError
 from keepline.filtering.item_index import Guarded
-from keepline.filtering.rules import Rule
 from keepline.filtering.store import digest
 from keepline.filtering.workers import Workers
 from keepline.filtering.yields import Yield
+from keepline.quantities import short
+from keepline.rules import Rule
 from keepline.sweep import custom_trainer
-from keepline.sweep.arms import Arm, Candidates
 from keepline.sweep.audit import Audit
 from keepline.sweep.basis import Basis
-from keepline.sweep.budget import Budget
-from keepline.sweep.budget_map import Point
+from keepline.sweep.candidates import Candidates
 from keepline.sweep.config import Config
-from keepline.sweep.effective_data import best_split
-from keepline.sweep.evaluations import Evaluation, load_evaluation
-from keepline.sweep.ladder import DEFAULT_FLOPS, Ladder, choose_ladder, trials_wanted
+from keepline.sweep.evaluations import load_evaluation, target_of
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.budget import Budget, best_split
+from keepline.sweep.method.budget_map import Point
+from keepline.sweep.method.ladder import DEFAULT_FLOPS, Ladder, choose_ladder, trials_wanted
+from keepline.sweep.method.search import first_trials
+from keepline.sweep.method.suite import Evaluation
 from keepline.sweep.migrations import Present
-from keepline.sweep.quantities import short
 from keepline.sweep.records import Answers
 from keepline.sweep.scale import measure_scale
 from keepline.sweep.scored import Scored, score_corpus
-from keepline.sweep.search import first_trials
 from keepline.sweep.study import Study
-from keepline.sweep.suite import target_of
 from keepline.trainers.recipe import TRAINER_VERSION
 from keepline.trainers.shapes import GRID, Shape
 

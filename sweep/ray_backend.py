@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.store import remote, remove
 from keepline.filtering.workers import KILLED, Item, Result, cores
 from keepline.sweep.config import RaySettings

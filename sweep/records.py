@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from keepline.filtering.rules import Rule
-from keepline.sweep.arms import Arm
+from keepline.rules import Rule
 from keepline.sweep.basis import DECISION, MAP, SEARCH, Basis
-from keepline.sweep.budget_map import BudgetMap
-from keepline.sweep.decision import EvalSummary, Gain
-from keepline.sweep.ladder import Rung
-from keepline.sweep.trials import DECIDING_ROLES, Trial
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.budget_map import BudgetMap
+from keepline.sweep.method.decision import EvalSummary, Gain
+from keepline.sweep.method.ladder import Rung
+from keepline.sweep.method.trials import DECIDING_ROLES, Trial
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from keepline.filtering.errors import printable
+from keepline.errors import printable
 from keepline.filtering.store import write_json, write_text
+from keepline.quantities import percent, short
 from keepline.sweep import charts, findings
 from keepline.sweep.audit import audit_arms
-from keepline.sweep.budget_map import BUDGETS_PER_POOL, BudgetMap
 from keepline.sweep.config_file import as_yaml
-from keepline.sweep.effective_data import effective
+from keepline.sweep.method.budget import effective
+from keepline.sweep.method.budget_map import BUDGETS_PER_POOL, BudgetMap
 from keepline.sweep.plan import Plan
-from keepline.sweep.quantities import percent, short
 from keepline.sweep.records import DecisionRecord, Origin, RaceRun
 from keepline.sweep.sentences import epochs_text
 from keepline.sweep.study import Study

@@ -6,32 +6,32 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from keepline.filtering.errors import Damaged, InputError, redact
+from keepline.errors import Damaged, InputError, redact
 from keepline.filtering.store import digest, discard_damaged
 from keepline.filtering.workers import LocalWorkers, Workers
 from keepline.sweep.basis import MAP
-from keepline.sweep.budget_map import BudgetMap, fit_map
 from keepline.sweep.config import Config
 from keepline.sweep.config_file import Source, load_config
-from keepline.sweep.decision import Decision, decide
-from keepline.sweep.evaluations import Evaluation
-from keepline.sweep.evidence import Standing
+from keepline.sweep.evaluations import weights_of
 from keepline.sweep.jobs import Launcher
 from keepline.sweep.lab import MORE_TEXT, StudyLab
-from keepline.sweep.ladder import Ladder
+from keepline.sweep.method.budget_map import BudgetMap, fit_map
+from keepline.sweep.method.decision import Decision, decide
+from keepline.sweep.method.ladder import Ladder
+from keepline.sweep.method.leaderboard import Leaderboard
+from keepline.sweep.method.search import Search, first_trials
+from keepline.sweep.method.suite import Evaluation, Suite
+from keepline.sweep.method.trials import Result
 from keepline.sweep.plan import Plan, make_plan
 from keepline.sweep.progress import Progress, log
 from keepline.sweep.ray_backend import RayBackend
 from keepline.sweep.records import Answers, RaceRun, SweepRecord
 from keepline.sweep.report import origin_of, publish
-from keepline.sweep.search import Search, first_trials
 from keepline.sweep.sentences import summarise
 from keepline.sweep.study import Study, locked_study
-from keepline.sweep.suite import Suite, weights_of
 from keepline.sweep.tabular import frame, trial_rows, write_csv
 from keepline.sweep.targets import fair_targets
 from keepline.sweep.tracking import Tracker
-from keepline.sweep.trials import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -141,7 +141,7 @@ def conclude(plan: Plan, ladder: Ladder, results: Sequence[Result], suite: Suite
 
 def _record(study: Study, outcome: Outcome, suite: Suite, removed: Sequence[str]) -> Answers:
     plan, results, decision = outcome.plan, outcome.results, outcome.decision
-    top, basis = Standing.of(results, decision.rung, suite), plan.answers.now
+    top, basis = Leaderboard.of(results, decision.rung, suite), plan.answers.now
     race = [
         RaceRun(one.trial.arm.id, one.trial.seed, top.score(one), one.curve, one.unique_tokens)
         for one in top.results

@@ -4,11 +4,11 @@ import math
 import os
 from dataclasses import dataclass
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.fields import ABSENT, number
 from keepline.filtering.formats import delimited
 from keepline.filtering.formats.base import Broken, Shard, Wanted, split_name
-from keepline.sweep.quantities import parse_quantity, parse_share
+from keepline.quantities import parse_quantity, parse_share
 
 MAX_RUNS = 20_000
 # Each column, and the other names that it goes by.

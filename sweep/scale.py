@@ -7,16 +7,16 @@ from typing import Final, Literal
 
 import numpy as np
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup import Preference, deduplicate
-from keepline.filtering.errors import InputError
-from keepline.filtering.rules import Cut, Rule
 from keepline.filtering.scorers import Noise
 from keepline.filtering.store import digest
 from keepline.filtering.tables import score_shards
 from keepline.filtering.views import Columns, View
 from keepline.filtering.yields import Yield
-from keepline.sweep.quantities import short
+from keepline.quantities import short
+from keepline.rules import Cut, Rule
 from keepline.sweep.scored import Scored
 
 # Student's t for 95% with the fewest files that a sample reads.

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup import Preference, deduplicate
-from keepline.filtering.errors import InputError
 from keepline.filtering.item_index import Guarded
 from keepline.filtering.overlap import find_overlap
-from keepline.filtering.rules import Bounds, Cut, Rule, Tier
 from keepline.filtering.scorers import Scorer
 from keepline.filtering.store import digest, read_json, write_json
 from keepline.filtering.tables import score_shards
 from keepline.filtering.views import View
 from keepline.filtering.workers import Workers
 from keepline.filtering.yields import Distribution, Yield, count_records, distributions, yields_by_shard
+from keepline.rules import Bounds, Cut, Rule, Tier
 from keepline.sweep.config import Config, ScoreSettings
 from keepline.sweep.thresholds import Threshold
 

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Mapping
 
-from keepline.sweep.arms import Arm
-from keepline.sweep.budget import Budget
-from keepline.sweep.decision import Check, Decision, Gain
-from keepline.sweep.evidence import keeps_most
-from keepline.sweep.quantities import flops, percent, short
+from keepline.quantities import flops, percent, short
+from keepline.sweep.method.arms import Arm, keeps_most
+from keepline.sweep.method.budget import Budget
+from keepline.sweep.method.decision import Check, Decision, Gain
 
 
 def _listed(names: list[str]) -> str:

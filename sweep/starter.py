@@ -13,13 +13,13 @@ from typing import Any
 
 import yaml
 
+from keepline.errors import InputError, printable
 from keepline.filtering.documents import read_blocks
-from keepline.filtering.errors import InputError, printable
 from keepline.filtering.fields import leaves, number
 from keepline.filtering.formats.base import Shard, Wanted, open_text
 from keepline.filtering.settings import Reading, is_hub_dataset
 from keepline.filtering.shards import list_shards
-from keepline.sweep.quantities import short
+from keepline.quantities import short
 
 SHARDS_SEEN, RECORDS_SEEN = 8, 300
 TEXT_NAMES = ("text", "raw_content", "content", "contents", "body", "document", "sentence")

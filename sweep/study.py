@@ -9,16 +9,17 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from keepline.filtering.errors import Damaged, InputError
+from keepline.errors import Damaged, InputError
 from keepline.filtering.item_index import Guarded
 from keepline.filtering.locks import LOCK, locked
 from keepline.filtering.shards import STUDY_MARK
 from keepline.filtering.store import PARTIAL, digest, place, read_json, reading_back, remote, write_json
 from keepline.sweep import migrations
 from keepline.sweep.basis import Basis
-from keepline.sweep.budget_map import BudgetMap
 from keepline.sweep.config import Config
-from keepline.sweep.evaluations import Evaluation
+from keepline.sweep.evaluations import guarded_of
+from keepline.sweep.method.budget_map import BudgetMap
+from keepline.sweep.method.suite import Evaluation
 from keepline.sweep.records import Answers, DecisionRecord, SweepRecord
 
 FORMAT_VERSION = 2
@@ -85,7 +86,11 @@ class Study:
 
     def guarded(self, evaluations: Sequence[Evaluation]) -> list[Guarded]:
         """The text to keep out: that of `evaluations`, and of any that the study has trained against."""
-        sets = {digest(one.guarded): one.guarded for one in evaluations if one.items}
+        sets = {
+            digest(guarded_of(one.items, one.documents)): guarded_of(one.items, one.documents)
+            for one in evaluations
+            if one.items
+        }
         for key in self.state.guarded:
             if key not in sets and (file := self.storage / "overlap" / f"{key}.json").exists():
                 sets[key] = _typed(Guarded, file)

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keepline.filtering.errors import printable
+from keepline.errors import printable
 from keepline.filtering.store import atomic
-from keepline.sweep.evaluations import Evaluation
-from keepline.sweep.trials import Result
+from keepline.sweep.method.suite import Evaluation
+from keepline.sweep.method.trials import Result
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from keepline.errors import InputError
 from keepline.filtering import overlap
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.errors import InputError
 from keepline.filtering.scorers.classifier import features
 from keepline.filtering.store import digest
-from keepline.sweep.evaluations import PASSAGE_CHARS, Evaluation, own_words
+from keepline.sweep.evaluations import PASSAGE_CHARS, guarded_of, own_words
+from keepline.sweep.method.suite import Evaluation
 from keepline.sweep.scored import Scored
 
 # Chosen. A true split leaves 10% of the corpus less target-like than the target's own lowest tenth.
@@ -45,7 +46,7 @@ def mirrors_corpus(evaluation: Evaluation, corpus: Corpus) -> bool:
 
 
 def _unseen(evaluation: Evaluation, scored: Scored, removed: Sequence[str]) -> Evaluation:
-    if not evaluation.items or (key := digest(evaluation.guarded)) in removed:
+    if not evaluation.items or (key := digest(guarded_of(evaluation.items, evaluation.documents))) in removed:
         return evaluation
     texts = [" ".join(own_words(item)) for item in evaluation.items]
     seen = overlap.seen_texts(texts, key, [view.overlap for view in scored.views], removed)

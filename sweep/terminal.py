@@ -7,12 +7,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from keepline.filtering.errors import printable
+from keepline.errors import printable
+from keepline.quantities import percent, short
 from keepline.sweep import findings
-from keepline.sweep.budget_map import BudgetMap
-from keepline.sweep.decision import Decision
+from keepline.sweep.method.budget_map import BudgetMap
+from keepline.sweep.method.decision import Decision
 from keepline.sweep.plan import Plan
-from keepline.sweep.quantities import percent, short
 from keepline.sweep.sentences import epochs_text, gain_text
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
 from keepline.filtering.settings import as_list, lowered
-from keepline.sweep.quantities import parse_share
+from keepline.quantities import parse_share
 
 
 @dataclass(frozen=True)

@@ -16,21 +16,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from keepline.filtering.errors import InputError, printable, redact
+from keepline.errors import InputError, printable, redact
 from keepline.filtering.store import digest
+from keepline.quantities import short
 from keepline.sweep.basis import DECISION
 from keepline.sweep.charts import Chart, to_png
 from keepline.sweep.config import Config
 from keepline.sweep.config_file import as_yaml, public
-from keepline.sweep.decision import Decision
-from keepline.sweep.effective_data import effective
-from keepline.sweep.evaluations import Evaluation
+from keepline.sweep.method.budget import effective
+from keepline.sweep.method.decision import Decision
+from keepline.sweep.method.suite import Evaluation
+from keepline.sweep.method.trials import Result
 from keepline.sweep.plan import Plan
 from keepline.sweep.progress import log
-from keepline.sweep.quantities import short
 from keepline.sweep.study import Study
 from keepline.sweep.tabular import distinct
-from keepline.sweep.trials import Result
 
 ARTIFACTS = "mlflow-artifacts"
 FILES = ("plan.json", "decision.json", "trials.csv", "audit.csv", "map.json", "report.html")

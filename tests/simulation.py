@@ -2,16 +2,14 @@
 
 import numpy as np
 
-from keepline.filtering.rules import Cut, Rule
-from keepline.sweep.arms import Arm
-from keepline.sweep.budget import Budget
-from keepline.sweep.config import SweepSettings
-from keepline.sweep.decision import decide
-from keepline.sweep.evaluations import Evaluation
-from keepline.sweep.ladder import choose_ladder
-from keepline.sweep.search import Search
-from keepline.sweep.suite import Suite
-from keepline.sweep.trials import Result
+from keepline.rules import Cut, Rule
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.budget import Budget
+from keepline.sweep.method.decision import decide
+from keepline.sweep.method.ladder import SweepSettings, choose_ladder
+from keepline.sweep.method.search import Search
+from keepline.sweep.method.suite import Evaluation, Suite
+from keepline.sweep.method.trials import Result
 from keepline.trainers.recipe import Recipe
 from keepline.trainers.shapes import GRID
 
@@ -43,7 +41,7 @@ class SimulatedLab:
             results.append(Result(trial, metrics, trial.rung.tokens, trial.unique_tokens, diverged))
         return results
 
-    def room(self, arm, rung):
+    def available_tokens(self, arm, rung):
         return np.inf
 
     def at_share(self, like, share, known):

@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keepline.filtering.yields import round_outward
-from keepline.sweep.budget import BudgetSettings
-from keepline.sweep.effective_data import best_split, effective, published_loss
-from keepline.sweep.quantities import parse_quantity, percent, short
+from keepline.quantities import parse_quantity, percent, short
+from keepline.sweep.method.budget import BudgetSettings, best_split, effective, published_loss
 from keepline.sweep.thresholds import parse_threshold
 
 

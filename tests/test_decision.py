@@ -8,14 +8,14 @@ from scipy import stats
 from simulation import BUDGET, OWN_NOISE, SUITE, arm_of, study
 
 import keepline
-from keepline.sweep.budget_map import fit_map
-from keepline.sweep.decision import decide
-from keepline.sweep.ladder import Ladder
-from keepline.sweep.law import Runs, fit_law
-from keepline.sweep.repetition import PUBLISHED_COST, published_cost
+from keepline.sweep.method.budget_map import fit_map
+from keepline.sweep.method.decision import decide
+from keepline.sweep.method.ladder import Ladder
+from keepline.sweep.method.law import Runs, fit_law
+from keepline.sweep.method.statistics import Comparison
+from keepline.sweep.method.transfer import PUBLISHED_COST, published_cost
+from keepline.sweep.method.trials import Result, trials_of
 from keepline.sweep.sentences import summarise
-from keepline.sweep.statistics import Comparison
-from keepline.sweep.trials import Result, trials_of
 
 STUDIES = 300
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from simulation import BUDGET, SUITE, arm_of, study
 
-from keepline.filtering.rules import Cut, Rule
-from keepline.sweep.decision import decide
-from keepline.sweep.ladder import Ladder
+from keepline.rules import Cut, Rule
+from keepline.sweep.method.decision import decide
+from keepline.sweep.method.ladder import Ladder
+from keepline.sweep.method.statistics import Comparison
+from keepline.sweep.method.transfer import DRIFT, DRIFT_DEVIATION, RISK, spare_lead
+from keepline.sweep.method.trials import Result, trials_of
 from keepline.sweep.sentences import summarise
-from keepline.sweep.statistics import Comparison
-from keepline.sweep.transfer import DRIFT, RISK, WANDER, spare_lead
-from keepline.sweep.trials import Result, trials_of
 
 RUNG = study(lambda trial: 2.5)[2].top
 LUCK = ([1, -1, 0], [0, 1, -1], [-1, 0, 1])
@@ -35,7 +35,7 @@ WHOLE, HALF, TENTH = (arm_of(share, 1e13) for share in (1, 0.5, 0.1))
 def test_the_constants_are_those_of_the_published_runs():
     benchmark = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "transfer.py"))
     assert benchmark["fit"](benchmark["scenarios"](benchmark["FITTED_POOLS"])) == pytest.approx(
-        (DRIFT, WANDER), abs=1e-4
+        (DRIFT, DRIFT_DEVIATION), abs=1e-4
     )
 
 
@@ -46,7 +46,7 @@ def test_a_lead_that_is_just_safe_is_reversed_at_the_stated_risk(share, stricter
     winner, loser = (strict, WHOLE) if stricter_leads else (WHOLE, strict)
     level = Comparison({arm.id: {0: 2.5, 1: 2.5} for arm in (winner, loser)}, {winner.id: 1, loser.id: 1})
     needed, step = -spare_lead(level, winner, loser), -math.log(share) / steps
-    walks = np.random.default_rng(0).normal(DRIFT * step, WANDER * math.sqrt(step), (5000, steps)).sum(axis=1)
+    walks = np.random.default_rng(0).normal(DRIFT * step, DRIFT_DEVIATION * math.sqrt(step), (5000, steps)).sum(axis=1)
     assert np.mean(2.5 * walks * (1 if stricter_leads else -1) > needed) == pytest.approx(RISK, abs=0.015)
 
 

@@ -23,9 +23,9 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers_trainer.py"
 def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
     import keepline
     from keepline.filtering.encoders import load_encoder
-    from keepline.filtering.rules import Rule, Tier
     from keepline.filtering.staging import PoolOrder, stage
     from keepline.filtering.tokenizer_files import shrink
+    from keepline.rules import Rule, Tier
     from keepline.sweep.config import EvalSettings
     from keepline.sweep.evaluations import load_evaluation
     from keepline.trainers.tasks import TextTask
@@ -48,7 +48,7 @@ class Contest:
     held_out: object
 
     def feed(self, wanted: float) -> object:
-        from keepline.sweep.ladder import Rung
+        from keepline.sweep.method.ladder import Rung
         from keepline.trainers.recipe import Recipe
         from keepline.trainers.stream import Feed, Pool, Stream
 

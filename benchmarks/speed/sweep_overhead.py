@@ -46,7 +46,8 @@ def _evaluation(bench: Bench, items: int) -> float:
 
 def bookkeeping(bench: Bench) -> None:
     """Evaluation, the report and MLflow, each at its usual size and at ten times that."""
-    from keepline.sweep import plan, report, run, tracking, trials
+    from keepline.sweep import plan, report, run, tracking
+    from keepline.sweep.method import trials
 
     logging.getLogger("keepline").setLevel(logging.WARNING)
     for scale in (1, 10):

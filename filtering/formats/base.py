@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 from isal import igzip
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.store import filesystem_of
 
 MAX_RECORD_CHARS = 256_000_000

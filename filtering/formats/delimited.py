@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.formats.base import (
     MAX_RECORD_CHARS,
     Block,

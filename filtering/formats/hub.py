@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.formats.base import Block, Shard, Wanted
 from keepline.filtering.formats.columnar import BATCH_ROWS
 from keepline.filtering.settings import HUB_PREFIX

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import orjson
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.formats.base import (
     BLOCK_CHARS,
     BLOCK_RECORDS,

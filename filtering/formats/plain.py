@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.formats.base import (
     MAX_RECORD_CHARS,
     Block,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.formats.base import (
     MAX_RECORD_CHARS,
     Block,

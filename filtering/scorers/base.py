@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import Batch
 from keepline.filtering.formats.base import Shard
-from keepline.filtering.settings import Settings
+from keepline.settings import Settings
 
 Scores = NDArray[np.floating[Any]]
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.errors import InputError
 from keepline.filtering.ngrams import split_words
 from keepline.filtering.scorers.base import TextScorer
 from keepline.filtering.settings import Reading, shorthand

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 
 
 def require(module: str, extra: str) -> Any:

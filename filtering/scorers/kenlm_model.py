@@ -3,8 +3,8 @@
 from functools import lru_cache
 from typing import Any, ClassVar
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.errors import InputError
 from keepline.filtering.scorers import ccnet
 from keepline.filtering.scorers.base import TextScorer
 from keepline.filtering.scorers.extras import require

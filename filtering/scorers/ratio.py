@@ -7,10 +7,10 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import Batch
 from keepline.filtering.encoders import PLAIN, Encoded, load_encoder, unusual_characters
-from keepline.filtering.errors import InputError
 from keepline.filtering.scorers.base import Scorer, Scores
 from keepline.filtering.tokenizer_files import TokenizerChoice, TokenizerSettings
 

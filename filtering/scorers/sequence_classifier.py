@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from keepline.filtering.errors import InputError
+from keepline.errors import InputError
 from keepline.filtering.scorers.transformer_base import TransformerScorer
 
 

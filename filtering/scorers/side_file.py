@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.documents import Batch, read_blocks
-from keepline.filtering.errors import InputError
 from keepline.filtering.fields import ABSENT, column, label, lookup
 from keepline.filtering.formats.base import Broken, Shard, Wanted
 from keepline.filtering.scorers.base import Scorer, Scores

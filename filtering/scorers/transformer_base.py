@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.errors import InputError
 from keepline.filtering.scorers.base import TextScorer
 from keepline.filtering.scorers.extras import require
 from keepline.filtering.settings import PathOrHubName

@@ -4,7 +4,6 @@
 """
 
 from keepline.api import backtest, budget_map, demo, export, fit, init, plan, run, ui
-from keepline.filtering.errors import InputError
-from keepline.sweep.errors import TrialsFailed
+from keepline.errors import InputError, TrialsFailed
 
 __all__ = ["InputError", "TrialsFailed", "backtest", "budget_map", "demo", "export", "fit", "init", "plan", "run", "ui"]

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from keepline.sweep.backtest import Backtest
-    from keepline.sweep.budget_map import BudgetMap
     from keepline.sweep.config_file import Source
     from keepline.sweep.export import Export
     from keepline.sweep.external import Fit
+    from keepline.sweep.method.budget_map import BudgetMap
     from keepline.sweep.plan import Plan
     from keepline.sweep.run import Outcome
     from keepline.sweep.starter import Starter

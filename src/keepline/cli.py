@@ -6,8 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from keepline.filtering.errors import InputError, printable, redact
-from keepline.sweep.errors import TrialsFailed
+from keepline.errors import InputError, TrialsFailed, printable, redact
 
 WITH_CONFIG = {
     "plan": "score the corpus and show each threshold's yield, epochs and cost; trains nothing",

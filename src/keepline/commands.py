@@ -4,11 +4,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from keepline import api
-from keepline.filtering.errors import redact
+from keepline.errors import redact
+from keepline.quantities import flops, percent, short
 from keepline.sweep import findings
 from keepline.sweep.config_file import load_config
 from keepline.sweep.progress import log
-from keepline.sweep.quantities import flops, percent, short
 from keepline.sweep.run import Outcome
 from keepline.sweep.terminal import say, show_decision, show_map, show_plan, table
 

@@ -4,22 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from keepline.sweep import transfer
-from keepline.sweep.arms import Arm
-from keepline.sweep.errors import TrialsFailed
-from keepline.sweep.ladder import Ladder, Rung
-from keepline.sweep.statistics import Comparison
-from keepline.sweep.suite import Score, Suite, compare
-from keepline.sweep.trials import DECIDING_ROLES, Result
+from keepline.errors import TrialsFailed
+from keepline.sweep.method import transfer
+from keepline.sweep.method.arms import Arm, keeps_most
+from keepline.sweep.method.ladder import Ladder, Rung
+from keepline.sweep.method.statistics import Comparison
+from keepline.sweep.method.suite import Score, Suite, compare
+from keepline.sweep.method.trials import DECIDING_ROLES, Result
 
 # Chosen: a small rung can misjudge a filter, so it may only screen out arms that lose by this much.
 SCREENING_MARGIN = 0.015
 # Chosen: an arm that trails by this many standard errors is still the better one three times in ten.
 TIE_ERRORS = 0.5
-
-
-def keeps_most(arms: Sequence[Arm]) -> Arm:
-    return max(arms, key=lambda arm: (arm.unique_tokens, arm.rule.cut is None))
 
 
 def _ties(comparison: Comparison, best: Arm, arm: Arm, scales: bool) -> bool:
@@ -31,7 +27,7 @@ def _ties(comparison: Comparison, best: Arm, arm: Arm, scales: bool) -> bool:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Leaderboard:
     """The race on one rung. `earlier` is the race on the rung below.
 
     `scales` means that it stands in for a run of another size, and that what is known of such steps applies.
@@ -40,11 +36,11 @@ class Standing:
     rung: Rung
     results: Sequence[Result]
     suite: Suite
-    earlier: "Standing | None" = None
+    earlier: "Leaderboard | None" = None
     scales: bool = False
 
     @classmethod
-    def of(cls, results: Sequence[Result], rung: Rung, suite: Suite) -> "Standing":
+    def of(cls, results: Sequence[Result], rung: Rung, suite: Suite) -> "Leaderboard":
         raced = [result for result in results if result.trial.role in DECIDING_ROLES]
         own = [result for result in raced if result.trial.rung == rung]
         if all(result.diverged for result in own):
@@ -54,7 +50,7 @@ class Standing:
         return cls(rung, own, suite, earlier)
 
     @classmethod
-    def on_top(cls, results: Sequence[Result], ladder: Ladder, suite: Suite, objective: str) -> "Standing":
+    def on_top(cls, results: Sequence[Result], ladder: Ladder, suite: Suite, objective: str) -> "Leaderboard":
         top = cls.of(results, ladder.top, suite)
         return replace(top, scales=not ladder.is_real and suite.is_decoder_loss(top.results, objective))
 

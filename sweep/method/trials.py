@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
-from keepline.sweep.arms import Arm
-from keepline.sweep.ladder import Rung
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.ladder import Rung
 from keepline.trainers.shapes import Shape
 
 # Seeds of different purposes never meet, so a confirmation or a backtest owes nothing to the race's luck.
@@ -66,13 +66,13 @@ class Result:
         return self.tokens_trained / self.unique_tokens
 
 
-class Lab(Protocol):
+class TrialRunner(Protocol):
     """Where the search gets its evidence."""
 
     def train(self, trials: Sequence[Trial]) -> list[Result]:
         """A result for each trial, in order, training only those that have no record."""
 
-    def room(self, arm: Arm, rung: Rung) -> float:
+    def available_tokens(self, arm: Arm, rung: Rung) -> float:
         """How many unique tokens a trial of `arm` can be given."""
 
     def at_share(self, like: Arm, share: float, known: Sequence[Arm]) -> Arm | None:

@@ -1,41 +1,55 @@
-"""Several evaluations as one lower-is-better score."""
+"""Evaluations, and several of them as one lower-is-better score."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from keepline.filtering.store import digest
-from keepline.sweep.config import EvalSettings
-from keepline.sweep.evaluations import Evaluation
-from keepline.sweep.statistics import Comparison
-from keepline.sweep.trials import Result
+from keepline.sweep.method.statistics import Comparison
+from keepline.sweep.method.trials import Result
 
 UNITS = {"bits_per_byte": "bits per byte", "accuracy": "error rate", "matthews": "one minus Matthews' correlation"}
 
 Score = Callable[[Result], float]
 
 
-def weights_of(settings: Mapping[str, EvalSettings]) -> dict[str, float]:
-    """The first evaluation decides unless weights are given; one without a weight is only watched."""
-    weights = {name: one.weight or 0.0 for name, one in settings.items()}
-    if not any(weights.values()):
-        weights[next(name for name, one in settings.items() if one.weight is None)] = 1.0
-    return weights
+# A text item is {"text"}, a question {"context", "answers", "right"}, and an example {"sentences", "label"}.
+Item = dict[str, Any]
 
 
-def target_of(settings: Mapping[str, EvalSettings], keys: Sequence[str]) -> str:
-    """A digest of all that the deciding evaluations ask. `keys` stand for their content, in order."""
-    weights = weights_of(settings)
-    return digest(
-        sorted(
-            repr((key, one.metric, one.higher_is_better, one.limit, weights[name] / sum(weights.values())))
-            for (name, one), key in zip(settings.items(), keys, strict=True)
-            if weights[name]
-        )
-    )
+@dataclass(frozen=True)
+class Evaluation:
+    """`items` are in one seeded order, so that the first n of them are a fair sample. Held-out text is also kept
+    as whole `documents`. `key` is a digest of what it asks.
+    """
+
+    name: str
+    kind: str
+    metric: str
+    higher_is_better: bool
+    items: tuple[Item, ...] = ()
+    train: tuple[Item, ...] = ()
+    documents: tuple[str, ...] = ()
+    limit: int | None = None
+    key: str = ""
+
+    def count(self, tokens: int) -> int:
+        """How many items a model trained on `tokens` is asked. By default that costs a few percent of training."""
+        wanted = self.limit or max(1000 if self.kind in ("pairs", "finetune") else 200, min(8000, tokens // 8000))
+        return min(wanted, max(len(self.items), len(self.train)))
+
+    def chance(self, count: int) -> float | None:
+        """What guessing scores on the first `count` items, where the metric has such a level."""
+        items = self.items[:count]
+        if self.metric != "accuracy":
+            return 0.0 if self.metric == "matthews" else None
+        if self.kind == "finetune":
+            labels = [item["label"] for item in items]
+            return max(map(labels.count, set(labels))) / len(items)
+        return 0.0 if self.kind == "completion" else sum(1 / len(item["answers"]) for item in items) / len(items)
 
 
 def compare(results: Sequence[Result], score: Score) -> Comparison:

@@ -7,16 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from keepline.sweep.arms import Arm
-from keepline.sweep.budget import Budget
-from keepline.sweep.doubts import NextRun, find_doubts
-from keepline.sweep.evaluations import Evaluation
-from keepline.sweep.evidence import Standing, keeps_most
-from keepline.sweep.ladder import Ladder, Rung
-from keepline.sweep.quantities import percent
-from keepline.sweep.statistics import ALPHA, Comparison
-from keepline.sweep.suite import Suite, at_chance, compare, loss_of, unit_of, value_of
-from keepline.sweep.trials import DECIDING_ROLES, Result
+from keepline.quantities import percent
+from keepline.sweep.method.arms import Arm, keeps_most
+from keepline.sweep.method.budget import Budget
+from keepline.sweep.method.caveats import NextRun, find_doubts
+from keepline.sweep.method.ladder import Ladder, Rung
+from keepline.sweep.method.leaderboard import Leaderboard
+from keepline.sweep.method.statistics import ALPHA, Comparison
+from keepline.sweep.method.suite import Evaluation, Suite, at_chance, compare, loss_of, unit_of, value_of
+from keepline.sweep.method.trials import DECIDING_ROLES, Result
 
 Verdict = Literal["clear", "tie", "unresolved"]
 
@@ -118,47 +117,47 @@ class Decision:
         return self.pick.header() | kept | fields | {"arms": arms}
 
 
-def _arm_scores(standing: Standing, reference: str) -> dict[str, ArmScore]:
-    comparison, scores = standing.comparison, {}
+def _arm_scores(board: Leaderboard, reference: str) -> dict[str, ArmScore]:
+    comparison, scores = board.comparison, {}
     for name, runs in comparison.scores.items():
         level = comparison.level(name)
         low, high = (_finite(level.value + sign * level.margin(ALPHA / 2)) for sign in (-1, 1))
         gain = Gain.between(comparison, name, reference if reference in comparison.scores else name)
-        scores[name] = ArmScore(standing.arms[name], level.value, low, high, len(runs), standing.rung.params, gain)
+        scores[name] = ArmScore(board.arms[name], level.value, low, high, len(runs), board.rung.params, gain)
     return scores
 
 
-def _summary(evaluation: Evaluation, standing: Standing) -> EvalSummary:
-    own = compare(standing.results, loss_of(evaluation))
+def _summary(evaluation: Evaluation, board: Leaderboard) -> EvalSummary:
+    own = compare(board.results, loss_of(evaluation))
     spread = float(np.std(list(own.means.values()), ddof=1)) if len(own.means) > 1 else 0.0
     return EvalSummary(
         name=evaluation.name,
         metric=evaluation.metric,
         unit=unit_of(evaluation),
-        weight=standing.suite.weights[evaluation.name],
-        at_chance=at_chance(evaluation, standing.results),
-        winner=standing.pick_by(own, standing.scales and not evaluation.higher_is_better).id,
+        weight=board.suite.weights[evaluation.name],
+        at_chance=at_chance(evaluation, board.results),
+        winner=board.pick_by(own, board.scales and not evaluation.higher_is_better).id,
         tied=own.contenders,
-        beats_pick=standing.pick.id not in own.contenders,
+        beats_pick=board.pick.id not in own.contenders,
         signal=spread / own.noise if 1e-12 < own.noise < math.inf else None,
-        means=compare(standing.results, lambda result: value_of(evaluation, result)).means,
+        means=compare(board.results, lambda result: value_of(evaluation, result)).means,
     )
 
 
-def _checks(results: Sequence[Result], standing: Standing) -> list[Check]:
-    checks, raced, epochs = [], standing.comparison.scores, {name: arm.epochs for name, arm in standing.arms.items()}
+def _checks(results: Sequence[Result], board: Leaderboard) -> list[Check]:
+    checks, raced, epochs = [], board.comparison.scores, {name: arm.epochs for name, arm in board.arms.items()}
     for role in ("control", "curriculum"):
         if extra := [result for result in results if result.trial.role == role and not result.diverged]:
             share = extra[0].trial.arm.share
-            twin = min((arm for arm in standing.arms.values() if arm.rule.cut), key=lambda arm: abs(arm.share - share))
+            twin = min((arm for arm in board.arms.values() if arm.rule.cut), key=lambda arm: abs(arm.share - share))
             twin = extra[0].trial.arm if role == "curriculum" else twin
-            scores = {result.trial.seed: standing.score(result) for result in extra}
+            scores = {result.trial.seed: board.score(result) for result in extra}
             both = Comparison({**raced, "": scores}, epochs | {"": twin.epochs})
             checks.append(Check(role, twin.id, Gain.between(both, twin.id, "")))
-    rerun = compare([result for result in results if result.trial.role == "weight decay"], standing.score)
-    if standing.pick.id in rerun.scores and len(rerun.scores) > 1:
-        rival = min((name for name in rerun.means if name != standing.pick.id), key=lambda name: rerun.means[name])
-        checks.append(Check("weight decay", standing.pick.id, Gain.between(rerun, standing.pick.id, rival), rival))
+    rerun = compare([result for result in results if result.trial.role == "weight decay"], board.score)
+    if board.pick.id in rerun.scores and len(rerun.scores) > 1:
+        rival = min((name for name in rerun.means if name != board.pick.id), key=lambda name: rerun.means[name])
+        checks.append(Check("weight decay", board.pick.id, Gain.between(rerun, board.pick.id, rival), rival))
     return checks
 
 
@@ -171,12 +170,12 @@ def decide(
     own_search: bool = True,
 ) -> Decision:
     """Runs from elsewhere are not `own_search`: they had no screening and no confirmation to check."""
-    top = Standing.on_top(results, ladder, suite, objective)
+    top = Leaderboard.on_top(results, ladder, suite, objective)
     comparison, pick = top.comparison, top.pick
     measured = [top.arms[name] for name in comparison.scores]
     baseline = next((arm for arm in measured if not arm.rule.cut), keeps_most(measured))
     scores = _arm_scores(top, baseline.id)
-    lower = Standing.of(results, ladder.lower, suite) if ladder.lower else None
+    lower = Leaderboard.of(results, ladder.lower, suite) if ladder.lower else None
     if lower:
         scores = _arm_scores(lower, baseline.id) | scores
     doubts, next_run = find_doubts(results, top, lower, baseline, ladder, budget, own_search)

@@ -1,70 +1,23 @@
-"""The candidates of a study, each with its unique yield U, its epochs E = D/U and its effective data."""
+"""Makes arms for a scored corpus: each with its unique yield U, its epochs E = D/U and its effective data."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-from keepline.filtering.rules import Rule
 from keepline.filtering.yields import Yield
-from keepline.sweep.budget import Budget
+from keepline.quantities import percent
+from keepline.rules import Rule
 from keepline.sweep.config import ScoreSettings, SweptFilter
-from keepline.sweep.effective_data import effective
-from keepline.sweep.quantities import percent
+from keepline.sweep.method.arms import NO_FILTER, Arm
+from keepline.sweep.method.budget import Budget, effective
 from keepline.sweep.scale import Scale
 from keepline.sweep.scored import CONTROL, Scored
 from keepline.sweep.thresholds import Threshold
 
-NO_FILTER = "no-filter"
 # Chosen: shares of tokens to try. The second set reaches further when the pool is over five times the budget.
 SHARES = (0.85, 0.7, 0.5, 0.3)
 SHARES_WHEN_AMPLE = (0.8, 0.55, 0.3, 0.1)
 TRAINABLE_EPOCHS = 1000
-
-
-@dataclass(frozen=True)
-class Arm:
-    """`documents` and `sample_tokens` count what was read; `unique_tokens` is U, scaled up to the pool."""
-
-    id: str
-    rule: Rule
-    share: float
-    documents: int
-    sample_tokens: int
-    unique_tokens: int
-    epochs: float
-    effective_tokens: int
-    interval: tuple[int, int] | None = None
-    skipped: str | None = None
-    refined: bool = False
-
-    @property
-    def threshold(self) -> float | None:
-        """The one number that describes the cut, if one does."""
-        cut = self.rule.cut
-        if cut is None or cut.by_source or (cut.low is None) == (cut.high is None):
-            return None
-        return cut.high if cut.low is None else cut.low
-
-    @property
-    def family(self) -> tuple[str, str] | None:
-        """Arms of one family differ only in how strict they are. Bands have none."""
-        cut = self.rule.cut
-        return (cut.scorer, self.rule.dedup) if cut and None in (cut.low, cut.high) else None
-
-    def header(self) -> dict[str, Any]:
-        """What names an arm in every file. `threshold` is null for no filter, and absent if no one number will do."""
-        named = {"id": self.id, "rule": asdict(self.rule)}
-        return named | {"threshold": self.threshold} if self.threshold is not None or not self.rule.cut else named
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self) | self.header() | {"epochs": self.epochs if self.unique_tokens else None}
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Arm":
-        stored = cls(**{name: value[name] for name in cls.__dataclass_fields__})
-        interval = value["interval"] and tuple(value["interval"])
-        return replace(stored, rule=Rule.from_json(value["rule"]), epochs=stored.epochs or math.inf, interval=interval)
 
 
 def _number(value: float) -> str:

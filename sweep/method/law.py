@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keepline.sweep.effective_data import Array, effective
+from keepline.sweep.method.budget import Array, effective
 
 # Chosen: where each constant starts, and where it stays if the runs say nothing about it.
 PRIORS = {

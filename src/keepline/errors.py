@@ -1,4 +1,4 @@
-"""The one error that means the user's input needs mending, and how user text is made safe to show."""
+"""What can go wrong, and how the user's text is made safe to show."""
 
 import re
 from pathlib import Path
@@ -35,3 +35,7 @@ class Damaged(InputError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Damaged, (self.path,)
+
+
+class TrialsFailed(Exception):
+    """Some trials did not finish. The finished ones are kept, and no decision is made without the rest."""

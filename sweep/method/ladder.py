@@ -4,10 +4,12 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from keepline.filtering.errors import InputError
-from keepline.sweep.budget import Budget, training_flops
-from keepline.sweep.config import SweepSettings
-from keepline.sweep.quantities import flops
+from pydantic import Field
+
+from keepline.errors import InputError
+from keepline.quantities import Quantity, Share, flops
+from keepline.settings import Settings
+from keepline.sweep.method.budget import Budget, training_flops
 from keepline.trainers.recipe import Recipe
 from keepline.trainers.shapes import Shape, nearest_shape
 
@@ -19,6 +21,20 @@ LOWER_RUNG_IS_CHEAPER = 4
 # The grid's steps are about 1.5 apart, so its nearest size is within this factor of any target that it covers.
 SAME_SIZE = 1.3
 FEWEST_TOKENS = 20_000
+
+
+class SweepSettings(Settings):
+    seeds: int = Field(3, ge=1, le=100)
+    confirm: int = Field(2, ge=1, le=100)
+    flops: Quantity | None = None
+    refine: bool | None = None
+    map: bool = True
+    control: bool = False
+    curriculum: Share | None = None
+    check_weight_decay: float | None = Field(None, ge=0)
+    max_epochs: Quantity = 50
+    search_again: bool = False
+    backtest_seeds: int | None = Field(None, ge=1, le=100)
 
 
 @dataclass(frozen=True, order=True)

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from keepline.sweep.arms import Arm
-from keepline.sweep.evidence import keeps_most
-from keepline.sweep.law import Law, Runs, fit_law
-from keepline.sweep.repetition import published_cost
-from keepline.sweep.suite import Suite
-from keepline.sweep.trials import DECIDING_ROLES, Result
+from keepline.sweep.method.arms import Arm, keeps_most
+from keepline.sweep.method.law import Law, Runs, fit_law
+from keepline.sweep.method.suite import Suite
+from keepline.sweep.method.transfer import published_cost
+from keepline.sweep.method.trials import DECIDING_ROLES, Result
 
 FITTED_ROLES = (*DECIDING_ROLES, "map", "probe")
 # Budgets as multiples of the unfiltered pool, twelve to each factor of ten.

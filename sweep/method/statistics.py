@@ -24,13 +24,13 @@ class Estimate:
 
     value: float
     error: float
-    freedom: int
+    degrees_of_freedom: int
 
     def margin(self, alpha: float) -> float:
         """The one-sided margin that chance exceeds with probability `alpha`."""
         from scipy.special import stdtrit
 
-        return float(stdtrit(self.freedom, 1 - alpha)) * self.error if self.freedom else math.inf
+        return float(stdtrit(self.degrees_of_freedom, 1 - alpha)) * self.error if self.degrees_of_freedom else math.inf
 
 
 def _two_way(scores: Scores) -> tuple[dict[str, float], float, int]:
@@ -46,10 +46,10 @@ def _two_way(scores: Scores) -> tuple[dict[str, float], float, int]:
         design[index, [arm_column, seed_column]] = 1
     values = np.array([value for *_, value in cells])
     effects, _, rank, _ = np.linalg.lstsq(design, values)
-    freedom = len(cells) - int(rank)
+    degrees_of_freedom = len(cells) - int(rank)
     means = effects[: len(arms)] + effects[len(arms) :].mean()
-    variance = float(np.sum((values - design @ effects) ** 2)) / freedom if freedom else math.inf
-    return dict(zip(arms, means.tolist(), strict=True)), variance, freedom
+    variance = float(np.sum((values - design @ effects) ** 2)) / degrees_of_freedom if degrees_of_freedom else math.inf
+    return dict(zip(arms, means.tolist(), strict=True)), variance, degrees_of_freedom
 
 
 class Comparison:
@@ -87,10 +87,10 @@ class Comparison:
     def level(self, arm: str) -> Estimate:
         """An arm's own mean, with all of the seeds' noise in its error."""
         runs = [np.array(list(self.scores[other].values())) for other in self._alike(arm)]
-        freedom = sum(len(values) - 1 for values in runs)
+        degrees_of_freedom = sum(len(values) - 1 for values in runs)
         squares = sum(float(np.sum((values - values.mean()) ** 2)) for values in runs)
-        error = math.sqrt(squares / freedom / len(self.scores[arm])) if freedom else math.inf
-        return Estimate(self.means[arm], error, freedom)
+        error = math.sqrt(squares / degrees_of_freedom / len(self.scores[arm])) if degrees_of_freedom else math.inf
+        return Estimate(self.means[arm], error, degrees_of_freedom)
 
     def lead(self, arm: str, over: str) -> float:
         """The best guess at `gain`: it also learns from seeds that only one of the two ran."""
@@ -101,9 +101,9 @@ class Comparison:
         shared = [seed for seed in self.scores[arm] if seed in self.scores[over] and (seeds is None or seed in seeds)]
         if not shared:
             return Estimate(0.0, math.inf, 0)
-        _, variance, freedom = self._fit(self._alike(arm, over))
+        _, variance, degrees_of_freedom = self._fit(self._alike(arm, over))
         value = float(np.mean([self.scores[over][seed] - self.scores[arm][seed] for seed in shared]))
-        return Estimate(value, math.sqrt(2 * variance / len(shared)), freedom)
+        return Estimate(value, math.sqrt(2 * variance / len(shared)), degrees_of_freedom)
 
     @cached_property
     def alpha(self) -> float:
@@ -127,26 +127,24 @@ class Comparison:
     @cached_property
     def contenders(self) -> list[str]:
         """The arms that no other clearly beats, best first."""
-        standing = [
-            arm for arm in self.scores if not any(self.beats(other, arm) for other in self.scores if other != arm)
-        ]
-        return sorted(standing or [self.leader], key=lambda arm: self.means[arm])
+        board = [arm for arm in self.scores if not any(self.beats(other, arm) for other in self.scores if other != arm)]
+        return sorted(board or [self.leader], key=lambda arm: self.means[arm])
 
     @cached_property
     def arms_differ(self) -> bool:
         """The F test of whether the arm matters at all, against a fit of the seeds alone."""
         from scipy.special import fdtri
 
-        _, variance, freedom = self._fit(tuple(sorted(self.scores)))
+        _, variance, degrees_of_freedom = self._fit(tuple(sorted(self.scores)))
         by_seed = defaultdict(list)
         for runs in self.scores.values():
             for seed, value in runs.items():
                 by_seed[seed].append(value)
-        added = sum(len(values) - 1 for values in by_seed.values()) - freedom
-        if not freedom or not added:
+        added = sum(len(values) - 1 for values in by_seed.values()) - degrees_of_freedom
+        if not degrees_of_freedom or not added:
             return False
-        explained = sum(len(values) * np.var(values) for values in by_seed.values()) - variance * freedom
-        return bool(explained / added > fdtri(added, freedom, 1 - self.alpha) * variance + 1e-24)
+        explained = sum(len(values) * np.var(values) for values in by_seed.values()) - variance * degrees_of_freedom
+        return bool(explained / added > fdtri(added, degrees_of_freedom, 1 - self.alpha) * variance + 1e-24)
 
     def seeds_to_separate(self, arm: str, other: str) -> int:
         """The seeds for each with which `arm` would probably beat `other`, if its lead is as measured."""

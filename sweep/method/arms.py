@@ -1,0 +1,59 @@
+"""An arm: one candidate way to cut the corpus, and what it leaves to train on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from keepline.rules import Rule
+
+NO_FILTER = "no-filter"
+
+
+@dataclass(frozen=True)
+class Arm:
+    """`documents` and `sample_tokens` count what was read; `unique_tokens` is U, scaled up to the pool."""
+
+    id: str
+    rule: Rule
+    share: float
+    documents: int
+    sample_tokens: int
+    unique_tokens: int
+    epochs: float
+    effective_tokens: int
+    interval: tuple[int, int] | None = None
+    skipped: str | None = None
+    refined: bool = False
+
+    @property
+    def threshold(self) -> float | None:
+        """The one number that describes the cut, if one does."""
+        cut = self.rule.cut
+        if cut is None or cut.by_source or (cut.low is None) == (cut.high is None):
+            return None
+        return cut.high if cut.low is None else cut.low
+
+    @property
+    def family(self) -> tuple[str, str] | None:
+        """Arms of one family differ only in how strict they are. Bands have none."""
+        cut = self.rule.cut
+        return (cut.scorer, self.rule.dedup) if cut and None in (cut.low, cut.high) else None
+
+    def header(self) -> dict[str, Any]:
+        """What names an arm in every file. `threshold` is null for no filter, and absent if no one number will do."""
+        named = {"id": self.id, "rule": asdict(self.rule)}
+        return named | {"threshold": self.threshold} if self.threshold is not None or not self.rule.cut else named
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | self.header() | {"epochs": self.epochs if self.unique_tokens else None}
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any]) -> "Arm":
+        stored = cls(**{name: value[name] for name in cls.__dataclass_fields__})
+        interval = value["interval"] and tuple(value["interval"])
+        return replace(stored, rule=Rule.from_json(value["rule"]), epochs=stored.epochs or math.inf, interval=interval)
+
+
+def keeps_most(arms: Sequence[Arm]) -> Arm:
+    return max(arms, key=lambda arm: (arm.unique_tokens, arm.rule.cut is None))

@@ -1,34 +1,22 @@
 """A shard as batches of documents: each record's text, or the reason that it has none."""
 
-import lzma
-import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from isal import isal_zlib
 from numpy.typing import NDArray
 
 from keepline.filtering.errors import InputError
 from keepline.filtering.fields import ABSENT, column, label, leaves, lookup
 from keepline.filtering.formats import FORMATS
-from keepline.filtering.formats.base import Block, Broken, Shard, Wanted
+from keepline.filtering.formats.base import CORRUPT, Block, Broken, Record, Shard, Wanted
 from keepline.filtering.lanes import WHOLE, Lane
+from keepline.filtering.partitions import partition_of
+from keepline.filtering.pieces import encodable, joined
 from keepline.filtering.settings import Reading
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_CORRUPT: tuple[Any, ...] = (
-    OSError,
-    EOFError,
-    UnicodeDecodeError,
-    isal_zlib.error,
-    lzma.LZMAError,
-    pa.ArrowException,
-)
 
 
 class Status(IntEnum):
@@ -87,11 +75,13 @@ def batch_of(shard: Shard, start: int, block: Block, reading: Reading) -> Batch:
     texts = column(records, name)
     batch = Batch(shard, start, block, records, texts, [], np.zeros(len(texts), np.int8), reading)
     for index, text in enumerate(texts):
+        if type(text) is list and (whole := joined(text)) is not None:
+            text = texts[index] = whole
         if type(text) is str and text:
             try:
                 batch.encoded.append(text.encode())
             except UnicodeEncodeError:
-                texts[index] = _SURROGATE.sub("\ufffd", text)
+                texts[index] = encodable(text)
                 batch.encoded.append(texts[index].encode())
             continue
         batch.encoded.append(b"")
@@ -100,21 +90,35 @@ def batch_of(shard: Shard, start: int, block: Block, reading: Reading) -> Batch:
         elif text is None or text is ABSENT or text == "":
             batch.set_aside(index, Status.EMPTY if text == "" else Status.NO_TEXT)
         else:
-            batch.reject(index, f"{name!r} holds {type(text).__name__}, not text")
+            batch.reject(index, f"{name!r} holds {type(text).__name__}, not text or a list of texts or messages")
     return batch
+
+
+def _with_partition(block: Block, partition: dict[str, str | None]) -> list[Record]:
+    return [partition | record if isinstance(record, dict) else record for record in block.records]
 
 
 def read_blocks(shard: Shard, wanted: Wanted) -> Iterator[tuple[int, Block]]:
     """Each block of a shard, with the row at which it starts."""
     start, place = 0, "at its start"
+    # The files of a group of text files each have their own.
+    partition = {} if shard.kind == ".txt" else partition_of(shard.name)
     try:
         for block in FORMATS[shard.kind](shard, wanted):
-            yield start, block
+            yield start, replace(block, parse=partial(_with_partition, block, partition)) if partition else block
             start, place = start + len(block), f"after {block.unit} {block.places[-1]}"
-    except _CORRUPT as error:
+    except CORRUPT as error:
         raise InputError(
             f"{shard.name} is truncated or corrupt {place} ({error}). Fetch it again or remove it"
         ) from None
+
+
+def _check_empty(shard: Shard, text_field: str) -> None:
+    """A shard without the text field must have no other."""
+    for _, block in read_blocks(shard, Wanted(text_field)):
+        if example := next((record for record in block.records if isinstance(record, dict) and record), None):
+            present = ", ".join(name for name, _ in leaves(example))[:300]
+            raise InputError(f"{shard.name} has no field {text_field!r}; set text_field to one of: {present}")
 
 
 def read_documents(
@@ -123,14 +127,12 @@ def read_documents(
     """The records of a shard or its lane, in order. `fields` names what is needed besides the text; None is all."""
     named = (reading.text_field, reading.source_field or reading.text_field)
     wanted = Wanted(reading.text_field, None if fields is None else (*named, *fields))
-    has_text, example = False, dict[str, Any]()
+    has_text = False
     for index, (start, block) in enumerate(read_blocks(shard, wanted)):
         if not has_text:
             records = [record for record in block.records if isinstance(record, dict)]
             has_text = any(lookup(record, reading.text_field) is not ABSENT for record in records)
-            example = example or next(filter(None, records), {})
         if index % lane.of == lane.number:
             yield batch_of(shard, start, block, reading)
-    if example and not has_text:
-        present = ", ".join(name for name, _ in leaves(example))[:300]
-        raise InputError(f"{shard.name} has no field {reading.text_field!r}; set text_field to one of: {present}")
+    if not has_text:
+        _check_empty(shard, reading.text_field)

@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 import orjson
+
+from keepline.filtering import json_edits
 
 ABSENT: Any = object()
 _BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-"})
@@ -50,14 +52,26 @@ def column(records: Sequence[dict[str, Any]], path: str) -> list[Any]:
     return [lookup(record, path) for record in records]
 
 
-def replaced(record: dict[str, Any], path: str, value: Any) -> dict[str, Any]:
-    """A copy of `record` in which `lookup` finds `value` at `path`."""
-    names = {name.strip().casefold(): name for name in record}
-    if path in record or path.casefold() in names:
-        return record | {path if path in record else names[path.casefold()]: value}
-    head, _, rest = path.partition(".")
-    name = head if head in record else names[head.casefold()]
-    return record | {name: replaced(record[name], rest, value)}
+def below(name: str, paths: Collection[str] | None) -> list[str] | None:
+    """What `paths` need of the field `name`: paths within it, or None for all of it."""
+    name, folded = name.strip().casefold(), [path.strip().casefold() for path in paths or ()]
+    if paths is None or name in folded:
+        return None
+    return [rest for head, _, rest in (path.partition(".") for path in folded) if head == name]
+
+
+def replaced(node: Any, path: str, value: Any) -> Any:
+    """A copy of `node` in which `lookup` finds `value` at `path`. Every other value is the same object."""
+    if isinstance(node, str):
+        parsed = orjson.loads(node)
+        return json_edits.edit(node, parsed, replaced(parsed, path, value))
+    if _child(node, path) is ABSENT:
+        path, _, rest = path.partition(".")
+        value = replaced(_child(node, path), rest, value)
+    if isinstance(node, list):
+        return [value if index == int(path) else item for index, item in enumerate(node)]
+    key = path if path in node else next(name for name in node if name.strip().casefold() == path.casefold())
+    return node | {key: value}
 
 
 def label(value: Any) -> str | None:

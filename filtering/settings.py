@@ -1,9 +1,19 @@
 """The building blocks of a config, and the settings that say how a corpus is read."""
 
 import os
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_serializer,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 HUB_PREFIX = "hf:"
@@ -88,6 +98,16 @@ class Reading(Settings):
     source_field: str | None = None
     id_field: str = "id"
     skip_bad_records: bool = False
+    lines: bool = False
+    columns: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    quoted: bool | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_released(self, dump: Callable[[Any], dict[str, Any]]) -> Any:
+        """Later settings show only where they are set, so that earlier studies keep their keys and MLflow runs."""
+        fields = Reading.model_fields
+        unset = [name for name in ("lines", "columns", "quoted") if getattr(self, name) is fields[name].default]
+        return {name: value for name, value in dump(self).items() if name not in unset}
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -2,161 +2,187 @@
 
 import os
 import posixpath
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from glob import glob, has_magic
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
 from keepline.filtering.errors import InputError, redact
 from keepline.filtering.fingerprints import fingerprints
-from keepline.filtering.formats import FORMATS, hub, plain
-from keepline.filtering.formats.base import Shard, open_bytes, split_name
+from keepline.filtering.folders import is_plain, sort_out
+from keepline.filtering.formats import FORMATS, delimited, hub, plain
+from keepline.filtering.formats.base import Shard
+from keepline.filtering.locations import File, Found, expand
+from keepline.filtering.partitions import is_partition, partition_of
 from keepline.filtering.settings import Reading, is_hub_dataset
-from keepline.filtering.store import digest, filesystem_of
+from keepline.filtering.store import digest
 from keepline.filtering.workers import Workers
 
 TEXT_FILES_PER_SHARD = 1000
-STUDY_MARK = "study.json"
 RAW_HTML = (".warc", ".arc", ".html", ".htm")
-_NOT_DATA = re.compile(
-    r"(^|/)[._]|(^|/)(readme|license|licence|notice)(\.\w+)?$|(^|/)(state|study|dataset_infos?|dataset_dict)\.json$",
-    re.I,
-)
-
-
-class File(NamedTuple):
-    url: str
-    size: int
-
-    @property
-    def kind(self) -> str:
-        return split_name(self.url)[0]
-
-    @property
-    def is_plain(self) -> bool:
-        return FORMATS.get(self.kind) is plain.read
+EVALUATION = "an evaluation set"
 
 
 @dataclass(frozen=True)
 class Listing:
+    """`passed_over` has a reason for each path within the corpus that is not read. A folder's path ends in /."""
+
     shards: tuple[Shard, ...]
-    strays: tuple[str, ...] = ()
+    passed_over: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
 
-def _walk(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    return [os.path.join(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names]
-
-
-def _expand(location: str) -> tuple[list[File], bool]:
-    """The files at a location, and whether it names a single one."""
-    if "://" not in location:
-        matches = [location] if os.path.exists(location) else glob(location, recursive=True)
-        paths = {path for match in matches for path in _walk(match)}
-        return [File(path, os.path.getsize(path)) for path in paths], os.path.isfile(location)
-    filesystem, path = filesystem_of(location)
-    filesystem.invalidate_cache()  # a listing from earlier in this process would hide a changed file
-    if filesystem.isfile(path):
-        return [File(location, filesystem.size(path) or 1)], True
-    found = filesystem.glob(path, detail=True) if has_magic(path) else filesystem.find(path, detail=True)
-    # Some file systems drop the host from their paths; it has to be put back.
-    prefix = location[: location.rfind(path)] if path in location else ""
-    files = [(name, info["size"]) for name, info in found.items() if info["type"] == "file"]
-    return [File(prefix + name if prefix else filesystem.unstrip_protocol(name), size) for name, size in files], False
-
-
-def _is_sidecar(file: File, main_kind: str, text_field: str) -> bool:
-    """A table of statistics or a manifest, left beside the shards."""
-    if file.kind not in (".json", ".csv", ".tsv") or file.kind == main_kind or split_name(file.url)[1]:
-        return False
-    with open_bytes(file.url) as content:
-        start = content.read(1 << 16).lower()
-    field = re.escape(text_field.rpartition(".")[2].lower().encode())
-    return not re.search(rb'"%s"\s*:' % field if file.kind == ".json" else rb"\b%s\b" % field, start)
-
-
-def _data_files(files: list[File], location: str, text_field: str) -> list[File]:
-    """Leave out what a folder holds besides its documents."""
-    root = re.split(r"[^/]*[*?\[]", location)[0] if not os.path.isdir(location) else location
-    urls = {file.url for file in files}
-    below = {str(folder) for parent in set(map(os.path.dirname, urls)) for folder in Path(parent, "_").parents}
-    skipped = [f"{folder}/" for folder in below if len(folder) > len(root) and Path(folder, STUDY_MARK).exists()]
-    # Dolma's side files, and the held-out splits of a saved DatasetDict.
-    skipped += {url.partition("/documents/")[0] + "/attributes/" for url in urls if "/documents/" in url}
-    for url in urls:
-        if url.endswith("/dataset_dict.json"):
-            skipped += [f"{posixpath.dirname(url)}/{split}/" for split in ("validation", "valid", "dev", "test")]
-    prefixes = tuple(skipped)
-    data = [
-        file
-        for file in files
-        if file.kind in FORMATS
-        and not _NOT_DATA.search(file.url.removeprefix(root))
-        and not file.url.startswith(prefixes)
-    ]
-    if not data:
-        return []
-    sizes: dict[str, int] = {}
-    for file in data:
-        sizes[file.kind] = sizes.get(file.kind, 0) + file.size
-    main_kind = max(sizes, key=lambda kind: sizes[kind])
-    data = [file for file in data if not _is_sidecar(file, main_kind, text_field)]
-    return data if FORMATS[main_kind] is plain.read else [file for file in data if not file.is_plain]
-
-
-def _files_at(location: str, text_field: str) -> tuple[list[File], list[File]]:
-    try:
-        files, single = _expand(location)
-    except Exception as error:  # each fsspec backend has errors of its own
-        raise InputError(f"cannot list {location}: {error}") from None
-    if not files:
+def _files_at(location: str, found: Found, reading: Reading) -> tuple[list[File], dict[str, str]]:
+    if not found.files:
         raise InputError(
             f"no file at {location}. Relative paths start at the config file; a Hugging Face dataset is hf:owner/name"
         )
-    data = [file for file in files if file.kind in FORMATS] if single else _data_files(files, location, text_field)
-    if not data and any(file.kind in RAW_HTML for file in files):
+    data, reasons = sort_out(found, reading)
+    if not data and any(file.kind in RAW_HTML for file in found.files):
         raise InputError(f"{location} holds raw HTML. Extract its text first, for example with trafilatura")
     if not data:
-        known = ", ".join(kind for kind in FORMATS if kind != hub.KIND)
+        known = ", ".join(kind for kind in FORMATS if kind.startswith("."))
         raise InputError(f"{location} holds no file of a known format; names must end in one of {known}")
-    studies = tuple(file.url.removesuffix(STUDY_MARK) for file in files if file.url.endswith(f"/{STUDY_MARK}"))
-    return data, sorted(file for file in set(files) - set(data) if not file.url.startswith(studies))
+    if faulty := next((file for file in data if file.fault), None):
+        raise InputError(f"{faulty.url} is {faulty.fault}; restore the file, or remove it")
+    return data, reasons
 
 
-def _names(urls: Sequence[str]) -> list[str]:
-    """Each file's path below the deepest folder that all share."""
-    paths = [redact(url).rpartition("://")[2].removesuffix("?***").lstrip("/") for url in urls]
-    root = posixpath.commonpath([posixpath.dirname(path) for path in paths])
-    return [posixpath.normpath(path).removeprefix(root).lstrip("/") for path in paths]
+def _path(url: str) -> str:
+    """Without a URL's scheme, credentials and query."""
+    return (redact(url).rpartition("://")[2].removesuffix("?***") if "://" in url else url).lstrip("/")
 
 
-def list_shards(reading: Reading) -> Listing:
-    """Shards in name order, not yet fingerprinted. A file that is named twice is read once."""
-    shards: list[Shard] = []
-    found: set[File] = set()
-    strays: set[File] = set()
-    for location in dict.fromkeys(reading.path):
-        if is_hub_dataset(location):
-            shards += hub.list_shards(location)
+def _above_partitions(root: str) -> str | None:
+    """The folder that holds the partition folders in which `root` ends, if it does."""
+    folder = inner = _path(root).rstrip("/")
+    while is_partition(posixpath.basename(folder)):
+        folder = posixpath.dirname(folder)
+    return None if folder == inner else folder
+
+
+def _relative(urls: Iterable[str], folders: Sequence[str]) -> dict[str, str]:
+    """Each URL's path below the deepest folder that all of `folders` share."""
+    root = posixpath.commonpath(folders) if folders else ""
+    return {
+        url: posixpath.normpath(_path(url)).removeprefix(root).lstrip("/") + "/" * url.endswith("/") for url in urls
+    }
+
+
+def _names(roots: Mapping[File, str]) -> dict[str, str]:
+    """Paths below the deepest folder that all files share, or higher where that would lose a partition."""
+    folders = set()
+    for url, root in {posixpath.dirname(_path(file.url)): root for file, root in roots.items()}.items():
+        folder = _above_partitions(root)
+        if folder is None:
+            parts, depth = url.split("/"), _path(root).count("/")
+            first = next((at for at in range(depth, len(parts)) if is_partition(parts[at])), len(parts))
+            folder = "/".join(parts[:first])
+        folders.add(folder)
+    return _relative((file.url for file in roots), list(folders))
+
+
+def _told_apart(names: Sequence[str]) -> list[str]:
+    """Two stores, or two queries of one URL, can have one path; an export needs a name for each."""
+    folders = {name[:at] for name in names if "/" in name for at, mark in enumerate(name) if mark == "/"}
+    given, taken, distinct = set(names), folders, []
+    for name in names:
+        if name in taken:
+            folder, base = posixpath.split(name)
+            others = (posixpath.join(folder, f"{number}-{base}") for number in count(2))
+            name = next(other for other in others if other not in taken and other not in given)
+        taken.add(name)
+        distinct.append(name)
+    return distinct
+
+
+def _once(files: Iterable[File]) -> list[File]:
+    """Each file under one of its names: its own rather than a link's."""
+    names: dict[Hashable, list[File]] = {}
+    for file in sorted(files, key=lambda file: file.url):
+        names.setdefault(file.identity, []).append(file)
+    chosen = (
+        min(same, key=lambda file: os.path.realpath(file.url) != file.url) if same[1:] else same[0]
+        for same in names.values()
+    )
+    return sorted(chosen, key=lambda file: file.url)
+
+
+def _matched(locations: Sequence[str], files: Sequence[File]) -> set[Hashable]:
+    """The identities of the files at `locations`. A store that holds none of `files` is not asked."""
+    schemes = {"file", *(file.url.partition("://")[0] for file in files if "://" in file.url)}
+    near = (
+        one for one in locations if not is_hub_dataset(one) and ("://" not in one or one.partition("://")[0] in schemes)
+    )
+    return {file.identity for location in near for file in expand(location).files}
+
+
+def _shards(named: Sequence[tuple[File, str]], reading: Reading) -> list[Shard]:
+    shards, texts = [], []
+    for file, name in named:
+        shard = Shard((file.url,), (name,), file.kind, file.size)
+        if FORMATS[file.kind] is delimited.read:
+            shards.append(replace(shard, columns=reading.columns, quoted=reading.quoted))
+        elif not is_plain(file):
+            shards.append(shard)
+        elif reading.lines:
+            shards.append(replace(shard, kind=plain.LINES_KIND))
         else:
-            data, passed_over = _files_at(location, reading.text_field)
-            found.update(data)
-            strays.update(passed_over)
-    files = sorted(found)
-    named = list(zip(files, _names([file.url for file in files]), strict=True)) if files else []
-    shards += [Shard((file.url,), (name,), file.kind, file.size) for file, name in named if not file.is_plain]
-    texts = [(file, name) for file, name in named if file.is_plain]
+            texts.append((file, name))
     for start in range(0, len(texts), TEXT_FILES_PER_SHARD):
         group, names = zip(*texts[start : start + TEXT_FILES_PER_SHARD], strict=True)
         shards.append(Shard(tuple(file.url for file in group), names, ".txt", sum(file.size for file in group)))
-    return Listing(tuple(shards), tuple(posixpath.basename(file.url) for file in sorted(strays - found)))
+    return shards
+
+
+def _notes(files: Sequence[File], reading: Reading) -> tuple[str, ...]:
+    texts = [file for file in files if is_plain(file) and file.kind != ".md" and not reading.lines]
+    if not plain.look_like_lines([file.url for file in texts], sum(file.size for file in texts)):
+        return ()
+    return (f"Each text file is read as one document, though it has many lines. {plain.LINES_ADVICE}.",)
+
+
+def list_shards(reading: Reading, leave_out: Sequence[str] = ()) -> Listing:
+    """Shards in name order, not yet fingerprinted. Files that the locations `leave_out` match are passed over."""
+    streamed: list[Shard] = []
+    roots: dict[File, str] = {}
+    reasons: dict[str, str] = {}
+    left_out: dict[str, str] = {}
+    for location in dict.fromkeys(reading.path):
+        if not is_hub_dataset(location):
+            data, passed_over = _files_at(location, found := expand(location), reading)
+            roots |= dict.fromkeys(data, found.root)
+            reasons |= passed_over
+        elif any(hub.is_same(location, other) for other in leave_out):
+            left_out[location] = EVALUATION
+        else:
+            streamed += [shard for shard in hub.list_shards(location) if shard not in streamed]
+    files = _once(roots)
+    # Names come before evaluation sets go, so that adding one renames nothing.
+    paths = _names({file: roots[file] for file in files})
+    names = _told_apart([*(shard.name for shard in streamed), *paths.values()])
+    held = _matched(leave_out, files)
+    named = [pair for pair in zip(files, names[len(streamed) :], strict=True) if pair[0].identity not in held]
+    if not named and not streamed:
+        raise InputError(f"all of {', '.join(reading.path)} is an evaluation set; name other files under `eval`")
+    reasons |= {
+        file.url: EVALUATION if file.identity in held else "another name of a file that is read" for file in roots
+    }
+    for file, _ in named:
+        del reasons[file.url]
+    within = _relative(reasons, [_path(root) for root in set(roots.values())])
+    return Listing(
+        (
+            *(replace(shard, names=(name,)) for shard, name in zip(streamed, names, strict=False)),
+            *_shards(named, reading),
+        ),
+        dict(sorted((within[url], reason) for url, reason in reasons.items())) | left_out,
+        _notes([file for file, _ in named], reading),
+    )
 
 
 def fingerprinted(listing: Listing, cache: Path, workers: Workers) -> Listing:
@@ -167,8 +193,12 @@ def fingerprinted(listing: Listing, cache: Path, workers: Workers) -> Listing:
         raise InputError(f"cannot read a file of the corpus: {error}") from None
 
     def mark(shard: Shard) -> str:
-        # A text file's name is part of its record; another file's is not.
-        return digest(shard.kind, shard.names if shard.kind == ".txt" else (), [prints[url] for url in shard.urls])
+        # A text file's name is part of its record; of another file's name, only the partition is.
+        names = shard.names if shard.kind in (".txt", plain.LINES_KIND) else ()
+        content = digest(shard.kind, names, [prints[url] for url in shard.urls])
+        partitions = list(filter(None, map(partition_of, shard.names)))
+        as_it_is = not partitions and shard.columns is None and shard.quoted is None
+        return content if as_it_is else digest(content, partitions, shard.columns, shard.quoted)
 
     marked = (shard if shard.fingerprint else replace(shard, fingerprint=mark(shard)) for shard in listing.shards)
     return replace(listing, shards=tuple(marked))

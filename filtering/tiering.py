@@ -77,7 +77,9 @@ def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.nda
         edits[columns.cuts["row"]] = True
         edits &= (tiers != Tier.DUPLICATES) & (tiers != Tier.UNUSABLE)
     ids = files.file(f"{ID_PARTS}/{index}")
-    for start, block in read_blocks(view.shard, Wanted(view.reading.text_field)):
+    for start, block in read_blocks(
+        view.shard, Wanted(view.reading.text_field, (view.reading.id_field,), not job.ids_only)
+    ):
         here = tiers[start : start + len(block)]
         kept = np.flatnonzero(here == Tier.KEPT).tolist()
         ids.write(id_lines(view.shard, block, kept, view.reading.id_field))
@@ -89,8 +91,9 @@ def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.nda
             edited = dict(zip(cut, texts_after_dedup(batch, cut, columns, job.rule.dedup), strict=True))
         if cut:
             files.file(f"cuts/{stem}.jsonl").write(_cut_lines(batch, columns, cut))
+        ranges = {at: columns.cuts_in(start + at) for at in cut}
         for tier in np.unique(here).tolist():
-            files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), edited)
+            files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), ranges)
         if job.tokens and kept:
             texts, encoder = [edited.get(at, batch.texts[at]) for at in kept], load_encoder(job.tokens.tokenizer)
             tokens, counts = encoder.encode_ended(texts, job.tokens.end_token, job.tokens.layout.dtype)

@@ -22,7 +22,7 @@ def about_corpus(plan: Plan) -> list[str]:
         f"Read {plan.documents:,} records from {files:,} file{'s' * (files != 1)}"
         + (f"; set aside {', '.join(aside)}." if aside else ".")
     ]
-    if strays := corpus.listing.strays:
+    if strays := list(corpus.listing.passed_over):
         more = f" and {len(strays) - 5:,} more" if len(strays) > 5 else ""
         said.append(f"Passed over, as not part of the corpus: {', '.join(strays[:5])}{more}.")
     for settings in (*plan.config.filter.swept, *plan.config.filter.before):

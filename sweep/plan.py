@@ -134,7 +134,7 @@ class Plan:
             "arms": [arm.to_json() | {"best_split": self.split(arm)} for arm in self.all_arms],
             "records": self.scored.counts,
             "files": len(self.scored.corpus.shards),
-            "files_passed_over": list(self.scored.corpus.listing.strays),
+            "files_passed_over": list(self.scored.corpus.listing.passed_over),
             "pool": scale.total_tokens and {"total_tokens": scale.total_tokens, "unique_share": scale.unique_share},
             "tokenizer": f"tokenizers/{Path(self.scored.tokenizer).name}",
             "sweep": self.sweep_outline(),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib import resources
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import yaml
@@ -16,12 +17,15 @@ import yaml
 from keepline.filtering.documents import read_blocks
 from keepline.filtering.errors import InputError, printable
 from keepline.filtering.fields import leaves, number
-from keepline.filtering.formats.base import Shard, Wanted, open_text
+from keepline.filtering.formats import FORMATS, delimited
+from keepline.filtering.formats.base import Shard, Wanted
+from keepline.filtering.pieces import joined
 from keepline.filtering.settings import Reading, is_hub_dataset
 from keepline.filtering.shards import list_shards
 from keepline.sweep.quantities import short
 
 SHARDS_SEEN, RECORDS_SEEN = 8, 300
+NAME_CHARS, NAME_WORDS = 64, 5  # chosen: a longer cell is no column's name
 TEXT_NAMES = ("text", "raw_content", "content", "contents", "body", "document", "sentence")
 SOURCE_NAMES = ("source", "pile_set_name", "redpajama_set_name", "subset", "dataset", "dump")
 _SCORE_NAME = re.compile(r"score|prob|quality|perplexity|ppl|rating", re.I)
@@ -38,22 +42,44 @@ class Starter:
     targets: dict[str, str]
 
 
-def _text_column(shard: Shard) -> str:
-    """A CSV reader has to be told a column of the header, so look for a likely one."""
-    if shard.kind not in (".csv", ".tsv"):
-        return "text"
-    with open_text(shard.urls[0]) as file:
-        rows = [
-            [cell.strip(' "\r\n') for cell in re.split(r"[,;\t|]", line)] for line in islice(file, 20) if line.strip()
-        ]
-    likely = (cell for row in rows for cell in row if cell.lower() in TEXT_NAMES)
-    return next(likely, rows[0][0] if rows else "text")
+def _is_short(cell: str) -> bool:
+    return len(cell) <= NAME_CHARS and len(cell.split()) <= NAME_WORDS
+
+
+def _is_name(cell: str) -> bool:
+    return _is_short(cell) and not re.fullmatch(r"[-+\d.,]+|.*[.!?]", cell)
+
+
+def _layout(shard: Shard) -> tuple[str, tuple[str, ...] | None]:
+    """A column by which a CSV reader can find the header, and names for the columns if there is none."""
+    rows = delimited.first_rows(shard) if FORMATS[shard.kind] is delimited.read else []
+    parted = [[part.strip(' "') for cell in row for part in re.split("[,;\t|]", cell)] for row in rows]
+    likely = (
+        cell
+        for row, parts in zip(rows, parted, strict=True)
+        for cell in parts
+        if cell.lower() in TEXT_NAMES and all(map(_is_short, row if cell in row else parts))
+    )
+    if (column := next(likely, None)) or not rows:
+        return column or "text", None
+    # The further lines of a quoted cell have no separator.
+    width = mode([len(row) for row in rows if len(row) > 1] or [1])
+    rows = [[cell.strip(' "') for cell in row] for row in rows if len(row) == width]
+    if all(map(_is_name, rows[0])):
+        return max(rows[0], key=len), None
+    longest = max(range(width), key=lambda index: sum(len(row[index]) for row in rows))
+    return "text", tuple("text" if index == longest else f"column_{index + 1}" for index in range(width))
 
 
 def _records(shards: tuple[Shard, ...]) -> Iterator[dict[str, Any]]:
     for shard in shards[:: max(1, len(shards) // SHARDS_SEEN)]:
-        for _, block in islice(read_blocks(shard, Wanted(_text_column(shard))), 1):
+        for _, block in islice(read_blocks(shard, Wanted(_layout(shard)[0])), 1):
             yield from (record for record in block.records[:RECORDS_SEEN] if isinstance(record, dict))
+
+
+def _chars(value: Any) -> int:
+    text = joined(value) if isinstance(value, list) else value
+    return len(text) if isinstance(text, str) else 0
 
 
 def _is_numeric(values: list[Any]) -> bool:
@@ -68,7 +94,7 @@ def _fields(shards: tuple[Shard, ...], where: str) -> tuple[str, str | None, lis
     for record in _records(shards):
         for name, value in leaves(record):
             values[name].append(value)
-    lengths = {name: sum(len(value) for value in found if isinstance(value, str)) for name, found in values.items()}
+    lengths = {name: sum(map(_chars, found)) for name, found in values.items()}
     if not any(lengths.values()):
         raise InputError(f"found no records with text in {where}")
     text = max(lengths, key=lambda name: (lengths[name] > 0 and name.lower() in TEXT_NAMES, lengths[name]))
@@ -95,7 +121,11 @@ def public_targets() -> dict[str, dict[str, Any]]:
 def write_starter(corpus: str, config: Path, target: str | None) -> Starter:
     if config.exists():
         raise InputError(f"{config} exists; name another file with --output")
-    listing = list_shards(Reading.model_validate({"path": corpus or " "}))
+    reading = Reading.model_validate({"path": corpus or " "})
+    listing = list_shards(reading)
+    tables = [shard for shard in listing.shards if FORMATS[shard.kind] is delimited.read]
+    if columns := _layout(max(tables, key=lambda shard: shard.size))[1] if tables else None:
+        listing = list_shards(reading.model_copy(update={"columns": columns}))
     text, source, scores = _fields(listing.shards, corpus)
     packed = any(shard.kind in (".parquet", "hub") or shard.name.endswith((".gz", ".zst")) for shard in listing.shards)
     tokens = max(200_000, float(f"{listing.size / BYTES_PER_TOKEN[packed] / 2:.1g}"))
@@ -105,6 +135,10 @@ def write_starter(corpus: str, config: Path, target: str | None) -> Starter:
 
     lines = [f"out: {_quoted(f'runs/{config.stem}')}", "", "corpus:", f"  path: {_quoted(_relative(corpus, config))}"]
     lines += [f"  text_field: {_quoted(text)}", *([f"  source_field: {_quoted(source)}"] if source else [])]
+    if columns:
+        lines.append(f"  columns: [{', '.join(columns)}]  # the files have no header")
+    if listing.notes:
+        lines.append("  # lines: true  # if each line of the text files is a document")
     lines += [
         "  # If this is a sample, give the size of its pool, and the share of the pool that is not duplicates.",
         "  # total_tokens: 15T",

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from keepline.filtering.errors import InputError
-from keepline.filtering.shards import STUDY_MARK
+from keepline.filtering.folders import STUDY_MARK
 from keepline.filtering.store import PARTIAL, place, read_json, remote, write_json
 from keepline.sweep.config import Config
 

@@ -105,7 +105,6 @@ def test_drifting_shards_and_stray_files_just_work(config, tmp_path):
         "README.md": "# hi",
         "_SUCCESS": "",
         "stats.json": '{\n"rows": 5\n}',
-        "notes.txt": "x",
         "0.jsonl.crc": "x",
     }
     for name, content in (strays | {"3.jsonl": "", "4.parquet": "", "5.jsonl.gz": "", "6.csv.gz": ""}).items():
@@ -116,7 +115,7 @@ def test_drifting_shards_and_stray_files_just_work(config, tmp_path):
     )
     assert [arm.documents for arm in plan.all_arms] == [4, 2, 1]
     assert (plan.documents, plan.scored.counts["no_text"], plan.scored.counts["unscored:m.q"]) == (5, 1, 2)
-    assert set(plan.scored.corpus.listing.strays) == set(strays)
+    assert set(plan.scored.corpus.listing.passed_over) == {*strays, "study/"}
     assert keepline.plan(config, f"corpus.path=[{folder}, {folder}/**/*.jsonl]").documents == 5
 
 

@@ -11,30 +11,42 @@ from functools import cached_property
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
-from isal import igzip
+import zstandard
+from isal import igzip, isal_zlib
 
 from keepline.filtering.errors import InputError
+from keepline.filtering.formats import zstd
 from keepline.filtering.store import filesystem_of
 
 MAX_RECORD_CHARS = 256_000_000
 BLOCK_CHARS = 2_000_000
 BLOCK_RECORDS = 20_000
 
-# Each of these raises on a truncated stream. The `zstandard` package's reader ends silently.
+# Each of these raises on a truncated stream.
 CODECS: dict[str, Callable[[Any, str], Any]] = {
     ".gz": lambda file, mode: igzip.IGzipFile("", mode, fileobj=file, mtime=0),
-    ".zst": lambda file, mode: (pa.CompressedInputStream if mode == "rb" else pa.CompressedOutputStream)(file, "zstd"),
+    ".zst": zstd.open_stream,
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
 CODECS[".zstd"] = CODECS[".zst"]
+CORRUPT: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    UnicodeDecodeError,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zstandard.ZstdError,
+    pa.ArrowException,
+)
 
 
 @dataclass(frozen=True)
 class Shard:
     """The unit of work: one file, or a group of one-document text files.
 
-    `names` are the files' paths within the corpus, free of credentials.
+    `names` are the files' paths within the corpus, free of credentials. `columns` and `quoted` are the settings of
+    those names, for a CSV or TSV file.
     """
 
     urls: tuple[str, ...]
@@ -42,6 +54,8 @@ class Shard:
     kind: str
     size: int
     fingerprint: str = ""
+    columns: tuple[str, ...] | None = None
+    quoted: bool | None = None
 
     @property
     def name(self) -> str:
@@ -49,10 +63,18 @@ class Shard:
 
 
 class Wanted(NamedTuple):
-    """`fields` lets a columnar format skip the rest; None asks for whole records."""
+    """`fields` are needed besides the text, and a columnar format converts no others; None asks for whole records.
+
+    `carry` has it read the others all the same, to be written back.
+    """
 
     text_field: str
     fields: tuple[str, ...] | None = None
+    carry: bool = False
+
+    @property
+    def paths(self) -> tuple[str, ...] | None:
+        return None if self.fields is None else (self.text_field, *self.fields)
 
 
 class Broken(NamedTuple):
@@ -62,6 +84,8 @@ class Broken(NamedTuple):
 Record = dict[str, Any] | Broken
 # A record as parsed, as stored, and its place in the file.
 Entry = tuple[Record, str, int]
+Edit = Callable[[str, dict[str, Any], dict[str, Any]], str]
+TableWriter = Callable[[IO[bytes], pa.Schema], Any]
 
 
 class Frame(NamedTuple):
@@ -77,7 +101,8 @@ class Block:
     """Consecutive records as they were stored. `places` are line or row numbers, for messages.
 
     `parse` waits until records are asked for, so a block that is only counted or copied costs little.
-    `render` gives the stored form of an edited record, for formats that store text.
+    A format that stores text has `edit`, which takes a record as stored, as parsed and as changed, and stores the
+    change. A columnar one has `writer`, which starts a file of its own form.
     """
 
     raw: list[bytes] | pa.RecordBatch
@@ -85,7 +110,8 @@ class Block:
     places: Sequence[int]
     unit: str = "line"
     frame: Frame = Frame()
-    render: Callable[[dict[str, Any]], str] = str
+    edit: Edit | None = None
+    writer: TableWriter | None = None
 
     def __len__(self) -> int:
         return len(self.places)
@@ -144,8 +170,16 @@ def lines(file: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
+def line_end(line: str) -> str:
+    return line[len(line.rstrip("\r\n")) :]
+
+
 def as_stored(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
+
+
+def from_stored(raw: bytes) -> str:
+    return raw.decode(errors="surrogateescape")
 
 
 def in_blocks(entries: Iterable[Entry], **layout: Any) -> Iterator[Block]:

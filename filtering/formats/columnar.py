@@ -1,37 +1,86 @@
-"""Parquet files, and the Arrow files of a saved `datasets` folder."""
+"""Parquet files, and Arrow in its stream form, as `datasets` saves it, and its file form, which is Feather."""
 
-from collections.abc import Iterator
-from typing import IO
+from base64 import b64encode
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keepline.filtering.formats.base import BLOCK_CHARS, Block, Shard, Wanted, open_bytes
+from keepline.filtering.fields import below
+from keepline.filtering.formats import arrow_values
+from keepline.filtering.formats.arrow_rows import without_views
+from keepline.filtering.formats.base import BLOCK_CHARS, Block, Shard, TableWriter, Wanted, open_bytes
 
 BATCH_ROWS = 2048
+FILE_MAGIC = b"ARROW1"
 
 
-def _batches(file: IO[bytes], kind: str, wanted: Wanted) -> Iterator[pa.RecordBatch]:
-    if kind == ".arrow":
-        yield from pa.ipc.open_stream(file)
-        return
-    parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    names = parquet.schema_arrow.names
-    roots = {form.casefold() for field in wanted.fields or () for form in (field, field.partition(".")[0])}
-    columns = [name for name in names if name.strip().casefold() in roots]
-    # Without the text column, whole records let the error list the fields that there are.
-    has_text = wanted.text_field.partition(".")[0] in columns
-    yield from parquet.iter_batches(BATCH_ROWS, columns=columns if has_text else None, use_threads=False)
+class ParquetWriter(pq.ParquetWriter):
+    """Arrow cannot write a view within a struct. Parquet stores it as any string, and its Arrow schema says which."""
+
+    def __init__(self, file: IO[bytes], schema: pa.Schema, **options: Any) -> None:
+        fields = [field.with_type(without_views(field.type)) if field.type.num_fields else field for field in schema]
+        plain = pa.schema(fields, schema.metadata)
+        super().__init__(file, plain, compression="zstd", **options)
+        if plain != schema:
+            self.add_key_value_metadata({"ARROW:schema": b64encode(schema.serialize())})
+
+    def write_table(self, table: pa.Table, row_group_size: int | None = None) -> None:
+        pairs = zip(table.columns, self.schema.types, strict=True)
+        columns = [column if column.type == kind else column.cast(kind) for column, kind in pairs]
+        super().write_table(pa.Table.from_arrays(columns, schema=self.schema), row_group_size)
 
 
-def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
+def blocks(batches: Iterable[pa.RecordBatch], wanted: Wanted, writer: TableWriter) -> Iterator[Block]:
+    row = 1
+    for batch in batches:
+        step = max(1, len(batch) * BLOCK_CHARS // max(1, batch.nbytes))
+        for start in range(0, len(batch), step):
+            part = batch.slice(start, step)
+            parse = partial(arrow_values.records, part, wanted.paths)
+            yield Block(part, parse, range(row, row + len(part)), unit="row", writer=writer)
+            row += len(part)
+
+
+def _int96_unit(file: IO[bytes], parquet: Any, columns: list[str]) -> str:
+    """Spark's timestamps are read as nanoseconds, which wrap round in silence outside the years 1677 to 2262."""
+    fine = next(parquet.iter_batches(1, columns=columns), None)
+    try:
+        for batch in pq.ParquetFile(file, coerce_int96_timestamp_unit="us").iter_batches(columns=columns):
+            batch.cast(fine.schema)  # type: ignore[union-attr]
+    except pa.ArrowInvalid:
+        return "us"
+    return "ns"
+
+
+def read_parquet(shard: Shard, wanted: Wanted) -> Iterator[Block]:
     if not shard.size:
         return
-    row = 1
     with open_bytes(shard.urls[0]) as file:
-        for batch in _batches(file, shard.kind, wanted):
-            step = max(1, len(batch) * BLOCK_CHARS // max(1, batch.nbytes))
-            for start in range(0, len(batch), step):
-                part = batch.slice(start, step)
-                yield Block(part, part.to_pylist, range(row, row + len(part)), unit="row")
-                row += len(part)
+        opened = partial(pq.ParquetFile, file, buffer_size=1 << 20, pre_buffer=False)
+        parquet, columns = opened(), None
+        writer: TableWriter = ParquetWriter
+        if not wanted.carry and wanted.paths is not None:
+            columns = [name for name in parquet.schema_arrow.names if below(name, wanted.paths) != []]
+        elif int96 := [column.path for column in parquet.schema if column.physical_type == "INT96"]:
+            alone = all(column.logical_type.type != "TIMESTAMP" for column in parquet.schema)
+            writer = partial(ParquetWriter, use_deprecated_int96_timestamps=alone)
+            parquet = opened(coerce_int96_timestamp_unit=_int96_unit(file, parquet, int96))
+        yield from blocks(parquet.iter_batches(BATCH_ROWS, columns=columns, use_threads=False), wanted, writer)
+
+
+def new_arrow_file(file: IO[bytes], schema: pa.Schema) -> Any:
+    return pa.ipc.new_file(file, schema, options=pa.ipc.IpcWriteOptions(unify_dictionaries=True))
+
+
+def read_arrow(shard: Shard, wanted: Wanted) -> Iterator[Block]:
+    with open_bytes(shard.urls[0]) as file:
+        start = file.read(len(FILE_MAGIC))
+    with open_bytes(shard.urls[0]) as file:
+        if start == FILE_MAGIC:
+            reader = pa.ipc.open_file(file if file.seekable() else file.read())
+            yield from blocks(map(reader.get_batch, range(reader.num_record_batches)), wanted, new_arrow_file)
+        elif start:
+            yield from blocks(pa.ipc.open_stream(file), wanted, pa.ipc.new_stream)

@@ -6,8 +6,8 @@ from typing import Any
 
 from keepline.filtering.errors import InputError
 from keepline.filtering.formats.base import Block, Shard, Wanted
-from keepline.filtering.formats.columnar import BATCH_ROWS
-from keepline.filtering.settings import HUB_PREFIX
+from keepline.filtering.formats.columnar import BATCH_ROWS, ParquetWriter, blocks
+from keepline.filtering.settings import HUB_PREFIX, is_hub_dataset
 from keepline.filtering.store import digest
 
 KIND = "hub"
@@ -18,6 +18,10 @@ NOMINAL_BYTES = 200_000_000
 def _parse(location: str) -> tuple[str, str | None, str]:
     name, config, split, *_ = [*location.removeprefix(HUB_PREFIX).split(":"), "", ""]
     return name, config or None, split or "train"
+
+
+def is_same(location: str, other: str) -> bool:
+    return is_hub_dataset(other) and _parse(location) == _parse(other)
 
 
 def _load(location: str, revision: str) -> Any:
@@ -53,8 +57,5 @@ def list_shards(location: str) -> list[Shard]:
 def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
     location, revision, index = shard.urls
     dataset = _load(location, revision)
-    row = 1
-    for table in dataset.shard(dataset.num_shards, int(index)).with_format("arrow").iter(BATCH_ROWS):
-        for batch in table.to_batches():
-            yield Block(batch, batch.to_pylist, range(row, row + len(batch)), unit="row")
-            row += len(batch)
+    tables = dataset.shard(dataset.num_shards, int(index)).with_format("arrow").iter(BATCH_ROWS)
+    return blocks((batch for table in tables for batch in table.to_batches()), wanted, ParquetWriter)

@@ -5,6 +5,7 @@ import json
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import partial
 from typing import IO, Any
 
@@ -23,11 +24,13 @@ from keepline.filtering.formats.base import (
     Shard,
     Wanted,
     decoded,
+    from_stored,
     in_blocks,
     not_utf8,
     open_bytes,
     too_long,
 )
+from keepline.filtering.json_edits import edit
 
 _OPENING = ord("{")
 _GAP = re.compile(r"[\s,]*")
@@ -38,18 +41,25 @@ def _record(value: Any) -> Record:
     return value if type(value) is dict else Broken("it is not a JSON object")
 
 
-def _text(line: bytes) -> str:
-    return line.decode(errors="surrogateescape")
+def _integer(digits: str) -> int | Decimal:
+    """Python refuses to make an `int` of thousands of digits."""
+    return int(digits) if len(digits) < 600 else Decimal(digits)
+
+
+_DECODER = json.JSONDecoder(parse_int=_integer)
+
+
+def as_written(raw: bytes) -> Any:
+    """A record whose numbers are their own JSON text. Parsing rounds a long integer, and respells a fraction."""
+    return json.loads(from_stored(raw).lstrip("\ufeff"), parse_int=orjson.Fragment, parse_float=orjson.Fragment)
 
 
 def _parse_leniently(line: str) -> Record:
     """Python writes lone surrogates and NaN, which orjson refuses. `cat` leaves a BOM in mid-file."""
     try:
-        return not_utf8(line) or _record(json.loads(line.lstrip("\ufeff")))
+        return not_utf8(line) or _record(_DECODER.decode(line.lstrip("\ufeff")))
     except json.JSONDecodeError as error:
         return Broken(f"it is not valid JSON ({error.msg}: column {error.pos + 1}); each line holds one whole object")
-    except ValueError as error:
-        return Broken(str(error))
     except RecursionError:
         return Broken(_TOO_DEEP)
 
@@ -60,7 +70,7 @@ def _parse(lines: list[bytes]) -> list[Record]:
         try:
             records.append(_record(orjson.loads(line)))
         except orjson.JSONDecodeError:
-            records.append(_parse_leniently(_text(line)))
+            records.append(_parse_leniently(from_stored(line)))
     return records
 
 
@@ -85,14 +95,14 @@ def _whole_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, list[bytes]]
 
 def _line_blocks(file: IO[bytes], name: str) -> Iterator[Block]:
     for first, lines in _whole_lines(file, name):
-        places = [place for place, line in enumerate(lines, first) if line[0] == _OPENING or _text(line).strip()]
+        places = [place for place, line in enumerate(lines, first) if line[0] == _OPENING or from_stored(line).strip()]
         if filled := [lines[place - first] for place in places]:
-            yield Block(filled, partial(_parse, filled), places, render=lambda record: json.dumps(record) + "\n")
+            yield Block(filled, partial(_parse, filled), places, edit=edit)
 
 
 def _array_entries(file: IO[str], name: str) -> Iterator[Entry]:
     buffer = file.read(1 << 16)
-    decode, at, number = json.JSONDecoder().raw_decode, buffer.index("[") + 1, 1
+    decode, at, number = _DECODER.raw_decode, buffer.index("[") + 1, 1
     while True:
         at = _GAP.match(buffer, at).end()  # type: ignore[union-attr]
         if buffer[at : at + 1] == "]":
@@ -123,6 +133,6 @@ def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
             file.read(len(BOM_UTF8))
         if re.match(rb"\s*\[\s*[{\]]", file.peek()):
             entries = _array_entries(decoded(file), shard.name)
-            yield from in_blocks(entries, unit="record", frame=Frame("[\n", ",\n", "\n]\n"), render=json.dumps)
+            yield from in_blocks(entries, unit="record", frame=Frame("[\n", ",\n", "\n]\n"), edit=edit)
         else:
             yield from _line_blocks(file, shard.name)

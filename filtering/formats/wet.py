@@ -1,6 +1,6 @@
 """Common Crawl's WET files: WARC archives whose records hold extracted text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from keepline.filtering.errors import InputError
@@ -16,8 +16,8 @@ from keepline.filtering.formats.base import (
 )
 
 
-def _stored(headers: dict[str, str], text: str) -> str:
-    return "WARC/1.0\r\n" + "".join(f"{name}: {value}\r\n" for name, value in headers.items()) + f"\r\n{text}\r\n\r\n"
+def _stored(head: Iterable[str], text: str) -> str:
+    return "\r\n".join([*head, "", text, "", ""])
 
 
 def _entries(shard: Shard, text_field: str) -> Iterator[Entry]:
@@ -34,15 +34,16 @@ def _entries(shard: Shard, text_field: str) -> Iterator[Entry]:
                     raise InputError(f"{shard.name}, record {number}: cut short, or over {MAX_RECORD_CHARS:,} bytes")
                 text, headers = content.decode(errors="surrogateescape"), dict(entry.rec_headers.headers)
                 record = {"id": headers.get("WARC-Record-ID"), "url": headers.get("WARC-Target-URI"), "warc": headers}
-                yield not_utf8(text) or record | {text_field: text}, _stored(headers, text), number
+                head = [entry.rec_headers.protocol, *map(": ".join, entry.rec_headers.headers)]
+                yield not_utf8(text) or record | {text_field: text}, _stored(head, text), number
         except ArchiveLoadFailed as error:
             raise InputError(f"{shard.name}: not a WET file ({error})") from None
 
 
 def read(shard: Shard, wanted: Wanted) -> Iterator[Block]:
-    def render(record: dict[str, Any]) -> str:
-        text = record[wanted.text_field]
-        headers = {name: value for name, value in record["warc"].items() if not name.endswith("-Digest")}
-        return _stored(headers | {"Content-Length": str(len(text.encode()))}, text)
+    def edit(raw: str, old: dict[str, Any], new: dict[str, Any]) -> str:
+        text, head = new[wanted.text_field], raw.partition("\r\n\r\n")[0].split("\r\n")
+        true = [line for line in head if not line.partition(":")[0].lower().endswith(("-digest", "content-length"))]
+        return _stored([*true, f"Content-Length: {len(text.encode())}"], text)
 
-    return in_blocks(_entries(shard, wanted.text_field), unit="record", render=render)
+    return in_blocks(_entries(shard, wanted.text_field), unit="record", edit=edit)

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from glob import glob, has_magic
 from pathlib import PurePosixPath
 
+from keepline.filtering.folders import STUDY_MARK
 from keepline.filtering.settings import is_hub_dataset
-from keepline.filtering.shards import STUDY_MARK
 from keepline.filtering.store import filesystem_of
 
 Parts = tuple[str, ...]

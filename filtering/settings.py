@@ -1,9 +1,17 @@
 """The building blocks of a config, and the settings that say how a corpus is read."""
 
 import os
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    model_serializer,
+)
 
 from keepline.settings import Settings
 
@@ -71,6 +79,16 @@ class Reading(Settings):
     source_field: str | None = None
     id_field: str = "id"
     skip_bad_records: bool = False
+    lines: bool = False
+    columns: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    quoted: bool | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_released(self, dump: Callable[[Any], dict[str, Any]]) -> Any:
+        """Later settings show only where they are set, so that earlier studies keep their keys and MLflow runs."""
+        fields = Reading.model_fields
+        unset = [name for name in ("lines", "columns", "quoted") if getattr(self, name) is fields[name].default]
+        return {name: value for name, value in dump(self).items() if name not in unset}
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -73,7 +73,9 @@ def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.nda
     edits[columns.cuts(job.rule)["row"]] = True
     edits &= columns.tiers(job.rule) < Tier.DUPLICATES
     ids = files.file(f"{ID_PARTS}/{index}")
-    for start, block in read_blocks(view.shard, Wanted(view.reading.text_field)):
+    for start, block in read_blocks(
+        view.shard, Wanted(view.reading.text_field, (view.reading.id_field,), not job.ids_only)
+    ):
         here = tiers[start : start + len(block)]
         kept = np.flatnonzero(here == Tier.KEPT).tolist()
         ids.write(id_lines(view.shard, block, kept, view.reading.id_field))
@@ -85,8 +87,9 @@ def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.nda
             edited = dict(zip(cut, texts_after_dedup(batch, cut, columns, job.rule), strict=True))
         if cut:
             files.file(f"cuts/{stem}.jsonl").write(_cut_lines(batch, columns, job.rule, cut))
+        ranges = dict(zip(cut, columns.cuts_in(job.rule, [start + at for at in cut]), strict=True))
         for tier in np.unique(here).tolist():
-            files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), edited)
+            files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), ranges)
         if job.tokens and kept:
             texts, encoder = [edited.get(at, batch.texts[at]) for at in kept], load_encoder(job.tokens.tokenizer)
             tokens, counts = encoder.encode_ended(texts, job.tokens.end_token, job.tokens.layout.dtype)

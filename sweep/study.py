@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from keepline.errors import Damaged, InputError
+from keepline.filtering.folders import STUDY_MARK
 from keepline.filtering.item_index import Guarded
 from keepline.filtering.locks import LOCK, locked
-from keepline.filtering.shards import STUDY_MARK
 from keepline.filtering.store import PARTIAL, digest, place, read_json, reading_back, remote, write_json
 from keepline.sweep import migrations
 from keepline.sweep.basis import Basis

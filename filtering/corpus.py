@@ -50,7 +50,7 @@ class Corpus:
         seed: int = 0,
         leave_out: Sequence[str] = (),
     ) -> "Corpus":
-        listing = list_shards(reading)
+        listing = list_shards(reading, leave_out)
         whole = max(1, listing.size)
         if sample < 1:
             count = max(SAMPLED_SHARDS_AT_LEAST, math.ceil(sample * len(listing.shards)))

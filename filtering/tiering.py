@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from keepline.errors import InputError
 from keepline.filtering.documents import Batch, batch_of, read_blocks
 from keepline.filtering.encoders import load_encoder
-from keepline.filtering.formats.base import Wanted
+from keepline.filtering.formats.base import Block, Wanted
 from keepline.filtering.keep_list import id_lines
 from keepline.filtering.staging import texts_after_dedup
 from keepline.filtering.store import filling, read_json, remove, write_json
@@ -67,15 +69,25 @@ def _cut_lines(batch: Batch, columns: Columns, rule: Rule, indices: list[int]) -
     return "".join(lines).encode()
 
 
+def _blocks(view: View, rows: int, copied: bool) -> Iterator[tuple[int, Block]]:
+    """A table with another number of rows than its shard would put records in the wrong tier, or in none."""
+    read = 0
+    for start, block in read_blocks(view.shard, Wanted(view.reading.text_field, (view.reading.id_field,), copied)):
+        if (read := start + len(block)) <= rows:
+            yield start, block
+    if read != rows:
+        raise InputError(
+            f"{view.shard.name} has {read:,} records, but had {rows:,} when it was scored; use a new `out`"
+        )
+
+
 def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.ndarray, files: TierFiles) -> None:
     names, stem, lengths = job.names, view.shard.name, []
     edits = np.zeros(len(tiers), bool)
     edits[columns.cuts(job.rule)["row"]] = True
     edits &= columns.tiers(job.rule) < Tier.DUPLICATES
     ids = files.file(f"{ID_PARTS}/{index}")
-    for start, block in read_blocks(
-        view.shard, Wanted(view.reading.text_field, (view.reading.id_field,), not job.ids_only)
-    ):
+    for start, block in _blocks(view, len(tiers), not job.ids_only):
         here = tiers[start : start + len(block)]
         kept = np.flatnonzero(here == Tier.KEPT).tolist()
         ids.write(id_lines(view.shard, block, kept, view.reading.id_field))

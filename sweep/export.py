@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keepline.errors import InputError
-from keepline.filtering.export_folder import Mark, check_folder, claim_folder, write_export
+from keepline.filtering.export_folder import MANIFEST, Mark, check_folder, claim_folder, write_export
 from keepline.filtering.locks import locked
 from keepline.filtering.reach import reaches
 from keepline.filtering.store import digest, place
 from keepline.filtering.tiering import WORK, Tiering
 from keepline.filtering.token_files import token_files
 from keepline.rules import Cut, Rule
+from keepline.sweep import findings
 from keepline.sweep.basis import DECISION
 from keepline.sweep.config import Config
 from keepline.sweep.plan import Plan, make_plan
@@ -109,6 +110,7 @@ def export_study(session: Session) -> Export:
     tokens = token_files(corpus, config.tokenizer, layout, config.export.end_token) if layout else None
     job = Tiering(rule, _lower_cuts(plan, rule), tokens, config.export.ids_only, folder)
     whole = _whole_corpus(plan)
+    notes += findings.about_listing(whole.corpus.listing, MANIFEST)
     if config.corpus.total_tokens and not (config.corpus.pool or config.corpus.sample):
         notes.append("This is the sample alone. Name the pool's files in corpus.pool to export all of it.")
 
@@ -124,6 +126,7 @@ def export_study(session: Session) -> Export:
     views = whole.views_under([rule])
     tables = whole.key, [found.name for found in views[0].duplicates.values()], [view.shard.names for view in views]
     mark = Mark(study.state.id, digest(about, tables, job.ids_only), name, job.ids_only)
+    about["passed_over"] = dict(whole.corpus.listing.passed_over)
     with locked(folder / WORK, study.out):
         if replaced := claim_folder(folder, mark, session.workers):
             notes.append(f"This replaces the study's earlier export there, at {replaced}.")

@@ -1,5 +1,6 @@
 """A plan in plain words, for the terminal and the report."""
 
+from keepline.filtering.shards import Listing
 from keepline.quantities import flops, percent, short
 from keepline.sweep.method.budget_map import Point
 from keepline.sweep.method.ladder import FIRST_SEEDS
@@ -15,6 +16,12 @@ SET_ASIDE = {
 }
 
 
+def about_listing(listing: Listing, listed_in: str) -> list[str]:
+    passed = [f"{name} ({reason})" for name, reason in listing.passed_over.items()]
+    more = f" and {len(passed) - 5:,} more, which {listed_in} lists" if len(passed) > 5 else ""
+    return [f"Passed over: {', '.join(passed[:5])}{more}."] * bool(passed) + list(listing.notes)
+
+
 def about_corpus(plan: Plan) -> list[str]:
     counts, corpus, scale = plan.scored.counts, plan.scored.corpus, plan.candidates.scale
     files = sum(len(shard.names) for shard in corpus.shards)
@@ -23,9 +30,7 @@ def about_corpus(plan: Plan) -> list[str]:
         f"Read {plan.documents:,} records from {files:,} file{'s' * (files != 1)}"
         + (f"; set aside {', '.join(aside)}." if aside else ".")
     ]
-    if strays := list(corpus.listing.passed_over):
-        more = f" and {len(strays) - 5:,} more" if len(strays) > 5 else ""
-        said.append(f"Passed over, as not part of the corpus: {', '.join(strays[:5])}{more}.")
+    said += about_listing(corpus.listing, "plan.json")
     for settings in (*plan.config.filter.swept, *plan.config.filter.before):
         if missing := counts[f"unscored:{settings.label}"]:
             fate = "keeps them" if settings.missing == "keep" else "leaves them out (missing: keep would not)"

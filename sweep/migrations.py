@@ -14,6 +14,7 @@ import yaml
 from keepline.errors import Damaged
 from keepline.filtering import export_folder
 from keepline.filtering.item_index import Guarded
+from keepline.filtering.shards import list_shards
 from keepline.filtering.store import digest, read_json, remove, write_json
 from keepline.filtering.yields import Yield
 from keepline.rules import Rule
@@ -87,7 +88,10 @@ def upgrade_results(out: Path, storage: Path, study: str, guarded: Sequence[str]
 def upgrade_storage(storage: Path, config: Config) -> list[str]:
     """Drop the tables and counts that format 1 could get wrong. They come back under the same names."""
     unigram = any(b'"Unigram"' in file.read_bytes() for file in storage.glob("tokenizers/*.json"))
-    patterns = ["*"] if unigram or config.corpus.skip_bad_records else ["column-*", "side_file-*"]
+    misread = config.corpus.skip_bad_records or any(
+        one.kind == ".tsv" for one in list_shards(config.corpus.reading).shards
+    )
+    patterns = ["*"] if unigram or misread else ["column-*", "side_file-*"]
     tables = [folder for pattern in patterns for folder in storage.glob(f"scores/{pattern}")]
     caches = [storage / "cache" / name for name in ("duplicates", "histograms", "overlap", "profiles", "yields")]
     for folder in (*tables, *caches):

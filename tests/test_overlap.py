@@ -92,6 +92,12 @@ def test_an_evaluation_that_copies_the_whole_corpus_is_named(config, documents, 
         keepline.plan(config, f"eval.a={write_jsonl(tmp_path / 'copy.jsonl', documents)}")
 
 
+def test_an_evaluation_among_the_corpus_files_is_passed_over_and_named(config, tmp_path):
+    held = write_jsonl(tmp_path / "data" / "held.jsonl", [{"text": f"Line {n}"} for n in range(3)])
+    manifest = keepline.export(config, "export.threshold=100%", f"eval.a={held}").manifest
+    assert (manifest["records"], manifest["passed_over"]) == (300, {"held.jsonl": "an evaluation set"})
+
+
 def test_what_a_study_trained_against_stays_out_of_its_export(runnable, launched, untracked, held_out, tmp_path):
     write_jsonl(tmp_path / "data" / "c.jsonl", [read_jsonl(held_out)[0] | {"id": "leak", "quality": 9}])
     outcome = keepline.run(runnable)

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -24,11 +24,13 @@ from keepline.filtering.views import Columns, View
 
 URL_FIELDS = ("url", "metadata.url", "meta.url")
 EXAMINED_CHARS, SHOWN_CHARS = 3000, 400
+# Measured on web pages: three times the characters take twice the time, and change under 1% of the answers.
+LANGUAGE_CHARS = 1000
+LANGUAGE_CONFIDENCE = 0.2  # chosen; below it the language is "Unknown"
 TOPICS, VOCABULARY = 12, 8000
 _SALT = 104_729
 
 _WORD = re.compile(r"[^\W\d_]{3,30}")
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef\ufffe\uffff]")
 _MARKUP = re.compile(r"</?[a-zA-Z][^<>\n]{0,200}>|\\[a-zA-Z]{2,20}[{\[ ]|&#?\w{2,8};")
 _CODE_LINE = re.compile(
     r"[;{}]\s*$|^\s*(def|class|import|from \S+ import|return|#include|//|/\*|\* )|^\s*[\w.]+ ?[-+:]?= |^\s+[\w.]+\("
@@ -49,14 +51,24 @@ def form_of(text: str) -> str:
     return "prose" if sum(len(line) for line in lines if len(line) > 60) > 0.4 * len(text) else "lists and menus"
 
 
-def language_of(text: str) -> str:
-    import pycld2
+def _middle(text: str, chars: int) -> str:
+    return text[max(0, len(text) - chars) // 2 :][:chars]
 
-    try:
-        name = pycld2.detect(_UNPRINTABLE.sub(" ", text), isPlainText=True, bestEffort=True)[2][0][0]
-    except pycld2.error:
-        name = "unknown"
-    return str(name).replace("_", " ").title()
+
+@cache
+def _languages() -> tuple[Any, dict[str, str]]:
+    """The identifier, and English names for its codes. It takes over half a second to load."""
+    from babel import Locale
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True, min_confidence=LANGUAGE_CONFIDENCE)
+    return identifier, dict(Locale("en").languages) | {"und": "Unknown", "zxx": "Unknown"}
+
+
+def language_of(text: str) -> str:
+    identifier, names = _languages()
+    code = identifier.classify(_middle(text, LANGUAGE_CHARS))[0]
+    return names.get(code, str(code))
 
 
 def _domain(record: dict[str, Any]) -> str | None:
@@ -80,7 +92,7 @@ def _profile_shard(share: float, fields: Sequence[str], task: tuple[int, View], 
     for batch in read_documents(view.shard, view.reading, (*URL_FIELDS, *fields), lane) if chosen.any() else ():
         for at in np.flatnonzero(chosen[batch.rows]).tolist():
             text, record = batch.texts[at], batch.records[at]
-            middle = text[max(0, len(text) - EXAMINED_CHARS) // 2 :][:EXAMINED_CHARS]
+            middle = _middle(text, EXAMINED_CHARS)
             groups = {"language": language_of(middle), "form": form_of(middle), "length": _length(len(text))}
             named = {"web domain": _domain(record)} | {field: label(lookup(record, field)) for field in fields}
             rows.append(
@@ -130,7 +142,7 @@ def _build(corpus: Corpus, views: Sequence[View], documents: int, fields: Sequen
 def profile(corpus: Corpus, views: Sequence[View], documents: int, fields: Sequence[str]) -> pa.Table:
     """A row for each sampled document, with its `shard` and `row`. Columns named `by:...` sort it into groups."""
     shards = [shard.fingerprint for shard in corpus.shards]
-    key = digest(shards, corpus.reading.identity, corpus.document_share, corpus.seed, documents, fields)
+    key = digest(shards, corpus.reading.identity, corpus.document_share, corpus.seed, documents, fields, "py3langid")
     path = corpus.cache / "profiles" / f"{key}.parquet"
     if not path.exists():
         with atomic(path) as partial_path:

@@ -18,7 +18,7 @@ from keepline.filtering.documents import read_documents
 from keepline.filtering.fields import label, lookup
 from keepline.filtering.lanes import Lane, scan_lanes
 from keepline.filtering.sampling import shards_to_sample
-from keepline.filtering.store import atomic, digest, readable
+from keepline.filtering.store import atomic, digest, read_table
 from keepline.filtering.tables import below_share
 from keepline.filtering.views import Columns, View
 
@@ -147,4 +147,4 @@ def profile(corpus: Corpus, views: Sequence[View], documents: int, fields: Seque
     if not path.exists():
         with atomic(path) as partial_path:
             pq.write_table(_build(corpus, views, documents, fields), partial_path)
-    return pq.ParquetFile(readable(path)).read()
+    return read_table(path)

@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 
 import keepline
-from keepline.sweep.charts import budget_map, to_png
+from keepline.sweep.reporting.charts import budget_map, to_png
 
 BUDGET = {"params": 458_752, "tokens": 10_000_000}
 # Tokens, as a multiple of the budget. docs/evidence.md says what each pool holds.

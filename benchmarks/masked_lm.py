@@ -9,7 +9,7 @@ from pathlib import Path
 import keepline
 from keepline.sweep.method.decision import Gain
 from keepline.sweep.method.suite import compare, loss_of
-from keepline.sweep.sentences import gain_text
+from keepline.sweep.reporting.sentences import gain_text
 
 SOURCES = {"raw web": "web/wcxb.jsonl.gz", "C4": "web/c4.jsonl.gz", "Wikipedia": "curated/wikipedia_en.jsonl.gz"}
 

@@ -11,17 +11,17 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from keepline.errors import InputError
-from keepline.filtering import tokenizer_files
-from keepline.filtering.fingerprints import fingerprints
+from keepline.files import digest, read_json, write_json
 from keepline.filtering.formats.base import Shard
-from keepline.filtering.hub_models import Pinned, pin
-from keepline.filtering.sampling import sample_texts
-from keepline.filtering.settings import Reading
-from keepline.filtering.shards import Listing, fingerprinted, list_shards
-from keepline.filtering.special_tokens import Declared, declared_beside, declared_on_hub
-from keepline.filtering.store import digest, read_json, write_json
-from keepline.filtering.tokenizer_files import FIT_CHARS, TokenizerSettings
-from keepline.filtering.workers import LocalWorkers, Workers
+from keepline.filtering.readers.fingerprints import fingerprints
+from keepline.filtering.readers.sampling import sample_texts
+from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.shards import Listing, fingerprinted, list_shards
+from keepline.filtering.text import tokenizer_files
+from keepline.filtering.text.hub_models import Pinned, pin
+from keepline.filtering.text.special_tokens import Declared, declared_beside, declared_on_hub
+from keepline.filtering.text.tokenizer_files import FIT_CHARS, TokenizerSettings
+from keepline.workers import LocalWorkers, Workers
 
 # Part of every cache key. Raise it when a change to reading or scoring alters results.
 CACHE_VERSION = 1

@@ -14,9 +14,13 @@ from hypothesis import settings  # noqa: E402
 from isolation import s3_server  # noqa: E402
 from samples import read_jsonl, write_jsonl  # noqa: E402
 
-from keepline.filtering import tokenizer_files  # noqa: E402
-from keepline.sweep import ray_backend, run, worker  # noqa: E402
-from keepline.sweep.demo import write_demo  # noqa: E402
+from keepline.filtering.text import tokenizer_files  # noqa: E402
+from keepline.sweep.commands import run
+from keepline.sweep.commands.demo import write_demo  # noqa: E402
+from keepline.sweep.execution import (
+    ray_backend,
+    worker,  # noqa: E402
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keepline.filtering.yields import round_outward
+from keepline.filtering.tables.yields import round_outward
 from keepline.quantities import parse_quantity, percent, short
+from keepline.sweep.config.thresholds import parse_threshold
 from keepline.sweep.method.budget import BudgetSettings, best_split, effective, published_loss
-from keepline.sweep.thresholds import parse_threshold
 
 
 @pytest.mark.parametrize("text", ["28B", "28b", "2.8e10", "28_000_000_000", "0.028T", " 28 B ", "28,000,000,000", 28e9])

@@ -7,7 +7,7 @@ import yaml
 from samples import write_jsonl
 
 from keepline.cli import main
-from keepline.sweep.config_file import as_yaml, load_config, ready_configs
+from keepline.sweep.config.loading import as_yaml, load_config, ready_configs
 
 
 @pytest.fixture

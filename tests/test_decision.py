@@ -15,7 +15,7 @@ from keepline.sweep.method.law import Runs, fit_law
 from keepline.sweep.method.statistics import Comparison
 from keepline.sweep.method.transfer import PUBLISHED_COST, published_cost
 from keepline.sweep.method.trials import Result, trials_of
-from keepline.sweep.sentences import summarise
+from keepline.sweep.reporting.sentences import summarise
 
 STUDIES = 300
 

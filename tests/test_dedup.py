@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from samples import ids_by_tier, read_jsonl, token_counts, write_jsonl
 
 import keepline
-from keepline.filtering import repeats
-from keepline.filtering.ngrams import matching_words, split_words
-from keepline.filtering.workers import LocalWorkers
+from keepline.filtering.dedup import repeats
+from keepline.filtering.text.ngrams import matching_words, split_words
+from keepline.workers import LocalWorkers
 
 
 @given(st.lists(st.text("ab \n,É“é" + "x" * 3, max_size=60), max_size=4), st.integers(1, 7))

@@ -10,9 +10,9 @@ from samples import read_jsonl, scores_of, token_counts, write_jsonl
 from tokenizers import Tokenizer
 
 import keepline
-from keepline.filtering import encoders, tokenizer_files
-from keepline.filtering.encoders import load_encoder
 from keepline.filtering.scorers import ratio
+from keepline.filtering.text import encoders, tokenizer_files
+from keepline.filtering.text.encoders import load_encoder
 
 KINDS = {
     "bpe": {},

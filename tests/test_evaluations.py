@@ -10,10 +10,10 @@ from samples import write_jsonl
 
 import keepline
 from keepline import InputError
-from keepline.filtering.encoders import Encoder
-from keepline.sweep import evaluations
-from keepline.sweep.config import EvalSettings
-from keepline.sweep.exams import question_of
+from keepline.filtering.text.encoders import Encoder
+from keepline.sweep.config.settings import EvalSettings
+from keepline.sweep.evaluations import sets as evaluations
+from keepline.sweep.execution.evaluation_tasks import question_of
 from keepline.trainers.hardware import Hardware
 from keepline.trainers.likelihood import score_choices
 from keepline.trainers.tasks import ChoiceTask

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 import keepline
 from keepline import InputError
-from keepline.filtering import export_folder
+from keepline.filtering.writers import export_folder
 
 BY_QUALITY = "filter={score: {column: quality}, keep: above, thresholds: [2]}"
 

@@ -12,7 +12,7 @@ import yaml
 from isolation import isolated
 
 import keepline
-from keepline.filtering import workers
+from keepline import workers
 
 COMMAND = [sys.executable, "-m", "keepline"]
 

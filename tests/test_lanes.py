@@ -6,14 +6,15 @@ import pytest
 from samples import write_jsonl, yields
 
 import keepline
-from keepline.filtering import lanes, workers
+from keepline import workers
 from keepline.filtering.formats import json_records
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.readers import shard_splits
 
 
 def test_only_a_file_that_would_leave_cores_idle_is_split():
     def counts(*sizes, url="/a"):
-        found = lanes.split([Shard((url,), ("a",), ".jsonl", size * 10**6) for size in sizes], slots=4)
+        found = shard_splits.split([Shard((url,), ("a",), ".jsonl", size * 10**6) for size in sizes], slots=4)
         return [[index for index, _ in found].count(shard) for shard in range(len(sizes))]
 
     assert counts(100, 101, 99, 100) == [1, 1, 1, 1]
@@ -44,11 +45,11 @@ def test_lanes_change_no_table_trial_or_export(
         return table, repeats, yields(outcome.plan), outcome.plan.audit, outcome.decision.to_json(), manifest["tiers"]
 
     whole = study("whole")
-    monkeypatch.setattr(lanes, "LANE_BYTES", 1)
+    monkeypatch.setattr(shard_splits, "LANE_BYTES", 1)
     monkeypatch.setattr(json_records, "BLOCK_CHARS", 30_000)
     monkeypatch.setattr(workers, "cores", lambda: 3)
-    joined, join = [], lanes._join
-    monkeypatch.setattr(lanes, "_join", lambda *args: joined.append(args[2]) or join(*args))
+    joined, join = [], shard_splits._join
+    monkeypatch.setattr(shard_splits, "_join", lambda *args: joined.append(args[2]) or join(*args))
     assert study("lanes") == whole
     assert joined == [3] * 6 and not list(tmp_path.glob("lanes/**/*of3"))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from keepline.filtering.profiles import language_of
+from keepline.filtering.tables.profiles import language_of
 
 GERMAN = "Der Stadtrat hat am Montag beschlossen, die alte Brücke über den Fluss im nächsten Jahr zu erneuern. "
 

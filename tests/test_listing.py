@@ -9,12 +9,12 @@ from samples import read_jsonl, write_jsonl
 
 import keepline
 from keepline import InputError
-from keepline.filtering.documents import read_documents
-from keepline.filtering.fingerprints import fingerprints
-from keepline.filtering.settings import Reading
-from keepline.filtering.shards import fingerprinted, list_shards
-from keepline.filtering.store import digest
-from keepline.filtering.workers import LocalWorkers
+from keepline.files import digest
+from keepline.filtering.readers.documents import read_documents
+from keepline.filtering.readers.fingerprints import fingerprints
+from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.shards import fingerprinted, list_shards
+from keepline.workers import LocalWorkers
 
 
 def make(folder, *names):

@@ -9,7 +9,7 @@ from samples import read_jsonl, token_counts, write_jsonl, yields
 
 import keepline
 from keepline.filtering import documents as documents_module
-from keepline.sweep.config_file import load_config
+from keepline.sweep.config.loading import load_config
 
 
 def test_yields_equal_a_slow_count(config, documents, tokenizer_file, tmp_path):
@@ -88,7 +88,7 @@ def test_a_new_threshold_or_budget_rereads_no_text(config, monkeypatch, tmp_path
 
 
 def test_a_changed_shard_is_never_served_stale(config, tmp_path, monkeypatch):
-    monkeypatch.setattr("keepline.filtering.fingerprints.SETTLED_SECONDS", 0)
+    monkeypatch.setattr("keepline.filtering.readers.fingerprints.SETTLED_SECONDS", 0)
     before = keepline.plan(config)
     file = tmp_path / "data" / "a.jsonl"
     times = file.stat()

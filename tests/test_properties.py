@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from samples import read_jsonl, token_counts, write_jsonl
 
 import keepline
-from keepline.filtering.fields import column, lookup
 from keepline.filtering.formats import json_records
 from keepline.filtering.formats.base import Shard, Wanted
+from keepline.filtering.records.fields import column, lookup
 
 SCORES = st.sampled_from([-1.5, 0.0, 0.1, 0.25, 2.0])
 TEXTS = st.sampled_from(["", "one", "two words", "the State of the Union", "é日本"]) | st.text(min_size=1, max_size=20)

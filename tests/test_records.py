@@ -16,9 +16,9 @@ from samples import read_jsonl, write_jsonl
 
 import keepline
 from keepline import InputError
-from keepline.filtering.documents import read_documents
-from keepline.filtering.settings import Reading
-from keepline.filtering.shards import list_shards
+from keepline.filtering.readers.documents import read_documents
+from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.shards import list_shards
 
 
 def batches(path, fields=(), **settings):

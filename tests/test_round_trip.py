@@ -209,7 +209,7 @@ def records_in(form, folder):
     ],
 )
 def test_the_input_is_untouched_and_the_tiers_hold_each_record_once(config, tmp_path, monkeypatch, seed, form, dedup):
-    monkeypatch.setattr("keepline.filtering.tier_files.ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr("keepline.filtering.writers.tier_files.ROW_GROUP_BYTES", 1)
     generator, corpus = random.Random(seed), tmp_path / "corpus"
     for name, data in form.write(made_up(generator, " " if getattr(form, "one_line", 0) else "\n"), generator).items():
         (corpus / name).parent.mkdir(parents=True, exist_ok=True)

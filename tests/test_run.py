@@ -9,10 +9,10 @@ from samples import read_jsonl, write_jsonl
 
 import keepline
 from keepline import InputError, TrialsFailed
-from keepline.filtering.views import Columns
-from keepline.sweep import worker
-from keepline.sweep.config_file import load_config
-from keepline.sweep.study import locked_study
+from keepline.filtering.tables.shard_table import Columns
+from keepline.sweep.config.loading import load_config
+from keepline.sweep.execution import worker
+from keepline.sweep.study.store import locked_study
 
 pytestmark = pytest.mark.usefixtures("untracked")
 

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 
 import keepline
 from keepline import InputError
-from keepline.filtering.encoders import Encoder
+from keepline.filtering.text.encoders import Encoder
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 ENTRIES = [*SPECIAL, *string.printable[:95], "▁", "</", "s>", "<|endoftext|>", "cat"]

@@ -13,12 +13,13 @@ from samples import scores_of, token_counts, write_jsonl
 from tokenizers import Tokenizer
 
 import keepline
-from keepline.filtering import tokenizer_files, user_code
-from keepline.filtering.fingerprints import fingerprints
-from keepline.filtering.store import digest
-from keepline.filtering.workers import LocalWorkers
-from keepline.sweep import custom_trainer
-from keepline.sweep.config_file import load_config
+from keepline import user_code
+from keepline.files import digest
+from keepline.filtering.readers.fingerprints import fingerprints
+from keepline.filtering.text import tokenizer_files
+from keepline.sweep.config.loading import load_config
+from keepline.sweep.execution import custom_trainer
+from keepline.workers import LocalWorkers
 
 
 @pytest.fixture
@@ -115,7 +116,7 @@ def test_a_hub_tokenizer_follows_its_revision_and_opens_offline(config, hub, doc
 
 
 def test_a_hub_model_is_loaded_at_its_revision(config, hub, monkeypatch):
-    from keepline.filtering.scorers import transformer_base
+    from keepline.filtering.scorers import huggingface
 
     asked = []
 
@@ -125,7 +126,7 @@ def test_a_hub_model_is_loaded_at_its_revision(config, hub, monkeypatch):
 
     library = SimpleNamespace(AutoTokenizer=SimpleNamespace(from_pretrained=from_pretrained))
     library.logging = SimpleNamespace(disable_progress_bar=list, set_verbosity_error=list)
-    monkeypatch.setattr(transformer_base, "require", lambda *names: library)
+    monkeypatch.setattr(huggingface, "require", lambda *names: library)
     for commit in ("a" * 40, "b" * 40, None):
         hub.publish(commit, {"config.json": "{}"}) if commit else hub.go_offline()
         with pytest.raises(keepline.InputError, match="no such model"):

@@ -5,11 +5,10 @@ import pytest
 from samples import read_jsonl, snapshot, write_jsonl
 
 import keepline
-from keepline import InputError
-from keepline.filtering import locks
-from keepline.filtering.store import place
-from keepline.sweep.config_file import load_config
-from keepline.sweep.study import locked_study
+from keepline import InputError, locks
+from keepline.files import place
+from keepline.sweep.config.loading import load_config
+from keepline.sweep.study.store import locked_study
 
 pytestmark = pytest.mark.usefixtures("untracked")
 

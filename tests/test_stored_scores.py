@@ -9,9 +9,9 @@ import pytest
 from samples import scores_of, write_jsonl
 
 import keepline
-from keepline import InputError
-from keepline.filtering import lanes, workers
+from keepline import InputError, workers
 from keepline.filtering.formats import json_records
+from keepline.filtering.readers import shard_splits
 from keepline.filtering.scorers.spans import score_of_spans
 
 TEXTS = [f"{number:03} " + "word " * 19 + "." for number in range(100)]
@@ -119,7 +119,7 @@ def redpajama(plan, tmp_path):
 def test_side_files_have_a_line_for_each_document(redpajama, monkeypatch, how):
     corpus = {"sample": "50%", "unique_share": 1} if how == "sampled" else {}
     if how == "in lanes":
-        monkeypatch.setattr(lanes, "LANE_BYTES", 10)
+        monkeypatch.setattr(shard_splits, "LANE_BYTES", 10)
         monkeypatch.setattr(json_records, "BLOCK_RECORDS", 7)
         monkeypatch.setattr(workers, "cores", lambda: 3)
     for rows, signals in ((range(90), range(100)), (range(10, 100), range(100)), (range(100), range(90))):

@@ -13,7 +13,7 @@ from keepline.sweep.method.ladder import Ladder
 from keepline.sweep.method.statistics import Comparison
 from keepline.sweep.method.transfer import DRIFT, DRIFT_DEVIATION, RISK, spare_lead
 from keepline.sweep.method.trials import Result, trials_of
-from keepline.sweep.sentences import summarise
+from keepline.sweep.reporting.sentences import summarise
 
 RUNG = study(lambda trial: 2.5)[2].top
 LUCK = ([1, -1, 0], [0, 1, -1], [-1, 0, 1])

@@ -13,8 +13,8 @@ import pytest
 from isolation import ADDRESSES, s3_server
 
 import keepline
-from keepline.sweep.config import RaySettings
-from keepline.sweep.ray_backend import RayBackend
+from keepline.sweep.config.settings import RaySettings
+from keepline.sweep.execution.ray_backend import RayBackend
 
 
 def start_node(name, hidden, *options):

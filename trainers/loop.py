@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keepline.filtering.store import atomic_file, readable
+from keepline.files import atomic_file, readable
 from keepline.trainers import objectives
 from keepline.trainers.hardware import COMPILE_FROM_TOKENS, Hardware
 from keepline.trainers.head_loss import head_gradients

@@ -22,12 +22,12 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers_trainer.py"
 
 def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
     import keepline
-    from keepline.filtering.encoders import load_encoder
-    from keepline.filtering.staging import PoolOrder, stage
-    from keepline.filtering.tokenizer_files import shrink
+    from keepline.filtering.text.encoders import load_encoder
+    from keepline.filtering.text.tokenizer_files import shrink
+    from keepline.filtering.writers.staging import PoolOrder, stage
     from keepline.rules import Rule, Tier
-    from keepline.sweep.config import EvalSettings
-    from keepline.sweep.evaluations import load_evaluation
+    from keepline.sweep.config.settings import EvalSettings
+    from keepline.sweep.evaluations.sets import load_evaluation
     from keepline.trainers.tasks import TextTask
 
     config = {"out": work, "corpus": {"path": data / "web" / "c4.jsonl.gz"}, "budget": {"flops": 1e12}}
@@ -56,8 +56,8 @@ class Contest:
         return Feed([(Stream(Pool.open(self.pool), tokens, 256, seed=0), tokens)])
 
     def theirs(self, rate: float) -> tuple[float, float]:
-        from keepline.filtering.user_code import load_function
         from keepline.trainers.recipe import Recipe
+        from keepline.user_code import load_function
 
         shape, whole, work = self.shape, self.feed(self.tokens), self.pool.with_name(f"rate-{rate}")
         work.mkdir()
@@ -87,7 +87,7 @@ class Contest:
 
 def compare(params: int, bench: Bench) -> None:
     """A run to each core, and for both trainers the allocator settings that keepline's workers get."""
-    from keepline.sweep.ray_backend import LOCAL_ENVIRONMENT
+    from keepline.sweep.execution.ray_backend import LOCAL_ENVIRONMENT
     from keepline.trainers.shapes import nearest_shape
 
     shape, (tokens, rates) = nearest_shape(params), SIZES[params]

@@ -31,8 +31,8 @@ def sweep(bench: Bench) -> None:
 def _evaluation(bench: Bench, items: int) -> float:
     import numpy as np
 
-    from keepline.filtering.encoders import load_encoder
-    from keepline.filtering.tokenizer_files import shrink
+    from keepline.filtering.text.encoders import load_encoder
+    from keepline.filtering.text.tokenizer_files import shrink
     from keepline.trainers import evaluate, hardware, loop, recipe, shapes, tasks
 
     shape, texts = shapes.nearest_shape(115_000), [one["text"][:1000] for one in bench.records[:items]]
@@ -46,8 +46,10 @@ def _evaluation(bench: Bench, items: int) -> float:
 
 def bookkeeping(bench: Bench) -> None:
     """Evaluation, the report and MLflow, each at its usual size and at ten times that."""
-    from keepline.sweep import plan, report, run, tracking
+    from keepline.sweep.commands import run
     from keepline.sweep.method import trials
+    from keepline.sweep.planning import plan
+    from keepline.sweep.reporting import report, tracking
 
     logging.getLogger("keepline").setLevel(logging.WARNING)
     for scale in (1, 10):

@@ -74,7 +74,7 @@ class Bench:
         return self.corpus("tiny", self.records[:SHARDS])
 
     def tokenizer(self, name: str = "bpe", **settings: object) -> str:
-        from keepline.filtering import tokenizer_files
+        from keepline.filtering.text import tokenizer_files
 
         if not (file := self.work / f"{name}.json").exists():
             texts = [record["text"][:8000] for record in self.records[::SHARDS]]

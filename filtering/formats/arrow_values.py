@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from keepline.filtering.fields import below
+from keepline.filtering.records.fields import below
 
 
 def _value(scalar: Any) -> Any:

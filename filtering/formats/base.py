@@ -15,8 +15,8 @@ import zstandard
 from isal import igzip, isal_zlib
 
 from keepline.errors import InputError
+from keepline.files import filesystem_of
 from keepline.filtering.formats import zstd
-from keepline.filtering.store import filesystem_of
 
 MAX_RECORD_CHARS = 256_000_000
 BLOCK_CHARS = 2_000_000

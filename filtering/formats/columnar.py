@@ -8,10 +8,10 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keepline.filtering.fields import below
 from keepline.filtering.formats import arrow_values
 from keepline.filtering.formats.arrow_rows import without_views
 from keepline.filtering.formats.base import BLOCK_CHARS, Block, Shard, TableWriter, Wanted, open_bytes
+from keepline.filtering.records.fields import below
 
 BATCH_ROWS = 2048
 FILE_MAGIC = b"ARROW1"

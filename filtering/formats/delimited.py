@@ -10,7 +10,6 @@ from itertools import chain, islice
 from typing import Any
 
 from keepline.errors import InputError
-from keepline.filtering.fields import below
 from keepline.filtering.formats.base import (
     MAX_RECORD_CHARS,
     Block,
@@ -26,6 +25,7 @@ from keepline.filtering.formats.base import (
     open_text,
 )
 from keepline.filtering.formats.quoting import is_quoted, quoted_row
+from keepline.filtering.records.fields import below
 
 HEADER_WITHIN = 20
 DELIMITERS = ",\t;|"

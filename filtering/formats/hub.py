@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from keepline.errors import InputError
+from keepline.files import digest
 from keepline.filtering.formats.base import Block, Shard, Wanted
 from keepline.filtering.formats.columnar import BATCH_ROWS, ParquetWriter, blocks
-from keepline.filtering.settings import HUB_PREFIX, is_hub_dataset
-from keepline.filtering.store import digest
+from keepline.settings import HUB_PREFIX, is_hub_dataset
 
 KIND = "hub"
 # The Hub does not say how large a streamed shard is. This only steers scheduling and sampling.

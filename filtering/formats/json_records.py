@@ -30,7 +30,7 @@ from keepline.filtering.formats.base import (
     open_bytes,
     too_long,
 )
-from keepline.filtering.json_edits import edit
+from keepline.filtering.records.json_edits import edit
 
 _OPENING = ord("{")
 _GAP = re.compile(r"[\s,]*")

@@ -17,7 +17,7 @@ from keepline.filtering.formats.base import (
     not_utf8,
     open_text,
 )
-from keepline.filtering.partitions import partition_of
+from keepline.filtering.records.partitions import partition_of
 
 LINES_KIND = "lines"
 LINES_ADVICE = "If each line is a document, set corpus.lines: true"

@@ -5,11 +5,10 @@ from keepline.filtering.scorers.classifier import Classifier
 from keepline.filtering.scorers.column import Column
 from keepline.filtering.scorers.fasttext_model import FastText
 from keepline.filtering.scorers.function import Function
+from keepline.filtering.scorers.huggingface import Perplexity, SequenceClassifier
 from keepline.filtering.scorers.kenlm_model import KenLM
 from keepline.filtering.scorers.noise import Noise
-from keepline.filtering.scorers.perplexity import Perplexity
 from keepline.filtering.scorers.ratio import Ratio
-from keepline.filtering.scorers.sequence_classifier import SequenceClassifier
 from keepline.filtering.scorers.side_file import SideFile
 
 SCORERS: dict[str, type[Scorer]] = {

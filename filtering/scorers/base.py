@@ -1,16 +1,25 @@
 """The interface of a scorer."""
 
+import importlib
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.documents import Batch
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.readers.documents import Batch
 from keepline.settings import Settings
 
 Scores = NDArray[np.floating[Any]]
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(f"this scorer needs {module}; in keepline's folder run: pip install '.[{extra}]'") from None
 
 
 class Scorer(Settings):

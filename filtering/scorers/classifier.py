@@ -7,11 +7,12 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 
 from keepline.errors import InputError
+from keepline.files import digest, place, read_array, write_array
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.ngrams import split_words
+from keepline.filtering.readers.settings import Reading
 from keepline.filtering.scorers.base import TextScorer
-from keepline.filtering.settings import Reading, shorthand
-from keepline.filtering.store import digest, place, read_array, write_array
+from keepline.filtering.text.ngrams import split_words
+from keepline.settings import shorthand
 
 FEATURE_BITS = 20
 TRAINING_CHARS = 8_000_000

@@ -7,12 +7,12 @@ import pyarrow as pa
 from pydantic import BeforeValidator
 
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.documents import Batch
-from keepline.filtering.fields import ABSENT, column, lookup, number
 from keepline.filtering.formats.base import Block
+from keepline.filtering.readers.documents import Batch
+from keepline.filtering.records.fields import ABSENT, column, lookup, number
 from keepline.filtering.scorers.base import Scorer, Scores
 from keepline.filtering.scorers.spans import SIGNALS, Spans, are_flags, score_of_spans
-from keepline.filtering.settings import as_list
+from keepline.settings import as_list
 
 Precision = type[np.floating[Any]]
 _NARROW: dict[Any, Precision] = {pa.float32(): np.float32, pa.float16(): np.float16}

@@ -5,10 +5,10 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 
-from keepline.filtering import user_code
+from keepline import user_code
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.documents import Batch
-from keepline.filtering.fields import number
+from keepline.filtering.readers.documents import Batch
+from keepline.filtering.records.fields import number
 from keepline.filtering.scorers.base import Scorer, Scores
 
 

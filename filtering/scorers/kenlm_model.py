@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.scorers import ccnet
-from keepline.filtering.scorers.base import TextScorer
-from keepline.filtering.scorers.extras import require
-from keepline.filtering.settings import LocalFile
+from keepline.filtering.scorers.base import TextScorer, require
+from keepline.settings import LocalFile
 
 
 @lru_cache(1)

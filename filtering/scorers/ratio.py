@@ -9,10 +9,10 @@ import numpy as np
 
 from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.documents import Batch
-from keepline.filtering.encoders import PLAIN, Encoded, load_encoder, unusual_characters
+from keepline.filtering.readers.documents import Batch
 from keepline.filtering.scorers.base import Scorer, Scores
-from keepline.filtering.tokenizer_files import TokenizerChoice, TokenizerSettings
+from keepline.filtering.text.encoders import PLAIN, Encoded, load_encoder, unusual_characters
+from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSettings
 
 LONG_WORD = 30
 _IS_WORD = bytes(byte not in b" \t\n\r" for byte in range(256))

@@ -8,14 +8,15 @@ import numpy as np
 
 from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.documents import Batch, read_blocks
-from keepline.filtering.fields import ABSENT, column, label, lookup
 from keepline.filtering.formats.base import Broken, Shard, Wanted
+from keepline.filtering.readers.documents import Batch, read_blocks
+from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.shards import fingerprinted, list_shards
+from keepline.filtering.records.fields import ABSENT, column, label, lookup
 from keepline.filtering.scorers.base import Scorer, Scores
 from keepline.filtering.scorers.column import Precision, precision_of, read_scores
 from keepline.filtering.scorers.spans import SIGNALS, Spans, are_flags
-from keepline.filtering.settings import Locations, Reading
-from keepline.filtering.shards import fingerprinted, list_shards
+from keepline.settings import Locations
 
 CONTAINERS = ("attributes", SIGNALS)
 SAME_ORDER = "side files must list the same documents in the same order"

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator
 
-from keepline.filtering.fields import number
-from keepline.filtering.settings import lowered
+from keepline.filtering.records.fields import number
+from keepline.settings import lowered
 
 Spans = Annotated[Literal["auto", "flags", "scores"], BeforeValidator(lowered)]
 # RedPajama's signals are never flags.

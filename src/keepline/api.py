@@ -10,80 +10,80 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from keepline.sweep.backtest import Backtest
-    from keepline.sweep.config_file import Source
-    from keepline.sweep.export import Export
-    from keepline.sweep.external import Fit
+    from keepline.sweep.commands.backtest import Backtest
+    from keepline.sweep.commands.export import Export
+    from keepline.sweep.commands.fit import Fit
+    from keepline.sweep.commands.init import Starter
+    from keepline.sweep.commands.run import Outcome
+    from keepline.sweep.config.loading import Source
     from keepline.sweep.method.budget_map import BudgetMap
-    from keepline.sweep.plan import Plan
-    from keepline.sweep.run import Outcome
-    from keepline.sweep.starter import Starter
+    from keepline.sweep.planning.plan import Plan
 
 PathLike = str | os.PathLike[str]
 
 
 def plan(config: Source, *overrides: str) -> Plan:
     """Score the corpus, once, and work out each threshold's yield, epochs and effective data. Trains nothing."""
-    from keepline.sweep.run import in_session, plan_study
+    from keepline.sweep.commands.run import in_session, plan_study
 
     return in_session(plan_study, config, overrides)
 
 
 def run(config: Source, *overrides: str) -> Outcome:
     """Plan, train the ablations, decide and report. Called again, it resumes."""
-    from keepline.sweep.run import in_session, run_study
+    from keepline.sweep.commands.run import in_session, run_study
 
     return in_session(run_study, config, overrides)
 
 
 def backtest(config: Source, *overrides: str) -> Backtest:
     """Run the study, then train every candidate at the full budget to see how good the pick was."""
-    from keepline.sweep.backtest import backtest_study
-    from keepline.sweep.run import in_session
+    from keepline.sweep.commands.backtest import backtest_study
+    from keepline.sweep.commands.run import in_session
 
     return in_session(backtest_study, config, overrides)
 
 
 def export(config: Source, *overrides: str) -> Export:
     """Write the corpus in tiers, at the study's decision or at `export.threshold`."""
-    from keepline.sweep.export import export_study
-    from keepline.sweep.run import in_session
+    from keepline.sweep.commands.export import export_study
+    from keepline.sweep.commands.run import in_session
 
     return in_session(export_study, config, overrides)
 
 
 def budget_map(config: Source, *overrides: str) -> BudgetMap:
     """A finished study's budget map; `.at(tokens).pick` is the best arm at any budget. Trains and writes nothing."""
-    from keepline.sweep.run import in_session, stored_map
+    from keepline.sweep.commands.run import in_session, stored_map
 
     return in_session(stored_map, config, overrides)
 
 
 def fit(runs: PathLike, *overrides: str) -> Fit:
     """Put a CSV of runs made elsewhere through the same fit and decision."""
-    from keepline.sweep.config_file import overridden, validated
-    from keepline.sweep.external import FitSettings, fit_runs
+    from keepline.sweep.commands.fit import FitSettings, fit_runs
+    from keepline.sweep.config.loading import overridden, validated
 
     return fit_runs(os.fspath(runs), validated(FitSettings, overridden({}, overrides), os.getcwd(), "fit"))
 
 
 def init(path: PathLike, output: PathLike = "keepline.yaml", target: PathLike | None = None) -> Starter:
     """Look at a corpus and write a commented config. `target` is held-out text, or the name of a public set."""
-    from keepline.sweep.starter import write_starter
+    from keepline.sweep.commands.init import write_starter
 
     return write_starter(os.fspath(path), Path(output), os.fspath(target) if target else None)
 
 
 def demo(folder: PathLike = "keepline-demo", *overrides: str) -> Outcome:
     """Run the main job on a small made corpus, in `folder`."""
-    from keepline.sweep.demo import write_demo
+    from keepline.sweep.commands.demo import write_demo
 
     return run(write_demo(Path(folder)), *overrides)
 
 
 def ui(config: Source, *overrides: str, port: int = 5000) -> None:
     """Serve the study's MLflow store on loopback until interrupted."""
-    from keepline.sweep.config_file import load_config
-    from keepline.sweep.dashboard import serve
+    from keepline.sweep.commands.ui import serve
+    from keepline.sweep.config.loading import load_config
 
     serve(load_config(config, overrides), port)

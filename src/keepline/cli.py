@@ -74,9 +74,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from keepline import commands
+        from keepline import printing
 
-        return int(getattr(commands, arguments.command)(arguments) or 0)
+        return int(getattr(printing, arguments.command)(arguments) or 0)
     except InputError as error:
         return _fail(str(error), 2)
     except TrialsFailed as error:

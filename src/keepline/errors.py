@@ -1,8 +1,11 @@
-"""What can go wrong, and how the user's text is made safe to show."""
+"""What can go wrong, the log, and how the user's text is made safe to show."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
+
+log = logging.getLogger("keepline")
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]+@|(?<=://)[^/\s:@]+:(?!\d+(?:/|$))[^\s@]+@")
 _QUERY = re.compile(r"(https?://[^\s?#]+[?#]|://[^\s?#]+\?(?=[^\s'\"=]+=))[^\s'\"]+", re.I)

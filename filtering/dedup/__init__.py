@@ -1,0 +1,1 @@
+"""Text that occurs twice: within the corpus, or in an evaluation too."""

@@ -1,0 +1,1 @@
+"""From the user's paths to batches of documents."""

@@ -1,0 +1,90 @@
+"""Share a file that is too large for one core: each lane reads it all, and works on every n-th block."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from keepline.filtering.formats.base import Shard
+from keepline.workers import Item, Result, Workers
+
+# Every lane decompresses the whole file, which limits how many are of use.
+LANE_BYTES, MAX_LANES = 4_000_000, 16
+
+
+class Lane(NamedTuple):
+    number: int = 0
+    of: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.number}of{self.of}"
+
+
+WHOLE = Lane()
+
+
+def split(shards: Sequence[Shard], slots: int) -> list[tuple[int, Lane]]:
+    """The index of a shard and a lane of it, largest first. A remote file is fetched once, so it has one lane."""
+    fair = max(LANE_BYTES, sum(shard.size for shard in shards) / slots)
+    counts = [
+        max(1, min(MAX_LANES, math.ceil(shard.size / fair - 0.2))) if shard.urls[0].startswith("/") else 1
+        for shard in shards
+    ]
+    lanes = [(index, Lane(number, count)) for index, count in enumerate(counts) for number in range(count)]
+    return sorted(lanes, key=lambda task: -shards[task[0]].size / task[1].of)
+
+
+def call(task: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    return task(*arguments)
+
+
+def scan_lanes(
+    workers: Workers, task: Callable[[Item, Lane], Result], shards: Sequence[Shard], items: Sequence[Item]
+) -> Iterator[Result]:
+    """`task` on every lane of every shard, in no useful order. `items` holds what it gets for each shard."""
+    tasks = [(items[index], lane) for index, lane in split(shards, workers.slots)]
+    return workers.scan(partial(call, task), tasks, sum(shard.size for shard in shards))
+
+
+def _part(target: Path, lane: Lane) -> Path:
+    return target if lane == WHOLE else target.with_name(f"{target.name}.{lane}")
+
+
+def _join(join: Callable[[Path, list[Path]], None], target: Path, count: int) -> None:
+    join(target, parts := [_part(target, Lane(number, count)) for number in range(count)])
+    for part in parts:
+        part.unlink()
+
+
+def fill(
+    workers: Workers,
+    task: Callable[[Item, Lane, dict[str, Path]], None],
+    join: Callable[[Path, list[Path]], None],
+    shards: Sequence[Shard],
+    items: Sequence[Item],
+    targets: Sequence[Mapping[str, Path]],
+    neural: bool = False,
+) -> None:
+    """Have `task` write those of each shard's `targets` that are missing. `join` makes one from its lanes' parts."""
+    lacking, claimed = [], set[Path]()
+    for shard, item, paths in zip(shards, items, targets, strict=True):
+        missing = {}
+        for name, path in paths.items():
+            # Two shards, or two names within one, can come to the same file.
+            if path not in claimed and not path.exists():
+                claimed.add(path)
+                missing[name] = path
+        if missing:
+            lacking.append((shard, item, missing))
+    if not lacking:
+        return
+    tasks, joins = [], list[tuple[Path, int]]()
+    for index, lane in split([shard for shard, *_ in lacking], 1 if neural else workers.slots):
+        _, item, missing = lacking[index]
+        parts = {name: _part(path, lane) for name, path in missing.items()}
+        if lane == WHOLE or not all(part.exists() for part in parts.values()):
+            tasks.append((item, lane, parts))
+        joins += [(path, lane.of) for path in missing.values() if lane.number == 1]
+    list(workers.scan(partial(call, task), tasks, sum(shard.size for shard, *_ in lacking), neural))
+    list(workers.map(partial(call, partial(_join, join)), joins))

@@ -1,0 +1,1 @@
+"""Values inside one record: fields by dotted path, text in pieces, and partitions."""

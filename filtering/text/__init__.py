@@ -1,0 +1,1 @@
+"""Text as tokens, and as hashes of words."""

@@ -1,0 +1,1 @@
+"""What is written from a corpus: tokens for the proxies, and the export."""

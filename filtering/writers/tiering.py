@@ -1,0 +1,154 @@
+"""Sort one shard's records into tiers. Every record goes to exactly one, and none is deleted."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keepline.errors import InputError
+from keepline.files import filling, read_json, remove, write_json
+from keepline.filtering.formats.base import Block, Wanted
+from keepline.filtering.readers.documents import Batch, batch_of, read_blocks
+from keepline.filtering.tables.shard_table import Columns, View
+from keepline.filtering.text.encoders import load_encoder
+from keepline.filtering.writers.keep_list import id_lines
+from keepline.filtering.writers.staging import texts_after_dedup
+from keepline.filtering.writers.tier_files import TierFiles
+from keepline.filtering.writers.token_files import Tokens
+from keepline.rules import Cut, Rule, Tier
+
+# Receipts and half-written files live here. Loaders skip a folder whose name starts with a dot.
+WORK = ".keepline"
+ID_PARTS = f"{WORK}/ids"
+
+
+@dataclass(frozen=True)
+class Tiering:
+    """`lower` are looser cuts, strictest first, that split what `rule` drops into tiers of their own."""
+
+    rule: Rule
+    lower: tuple[Cut, ...]
+    tokens: Tokens | None
+    ids_only: bool
+    folder: Path
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            *(tier.name.lower() for tier in Tier),
+            "overlap_lower",
+            *(f"lower_{n}" for n in range(1, len(self.lower) + 1)),
+        ]
+
+    def assign(self, columns: Columns) -> np.ndarray:
+        """An index into `names` for each record. `overlap` holds just what would have been kept."""
+        base = columns.tiers(self.rule)
+        tiers = base.astype(np.int16)
+        for rank, cut in reversed(list(enumerate(self.lower, 1))):
+            tiers[(base == Tier.LOWER) & (columns.apply(cut) == Tier.KEPT)] = len(Tier) + rank
+        tiers[columns.overlapping & (base <= Tier.DUPLICATES)] = len(Tier)
+        tiers[columns.overlapping & (base == Tier.KEPT)] = Tier.OVERLAP
+        return tiers
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _cut_lines(batch: Batch, columns: Columns, rule: Rule, indices: list[int]) -> bytes:
+    lines = []
+    for at, ranges in zip(indices, columns.cuts_in(rule, [batch.start + at for at in indices]), strict=True):
+        encoded, place = batch.encoded[at], batch.block.places[at]
+        cuts = [{"start": start, "end": end, "text": encoded[start:end].decode()} for start, end in ranges]
+        lines.append(json.dumps({"file": batch.shard.name, batch.block.unit: place, "cuts": cuts}) + "\n")
+    return "".join(lines).encode()
+
+
+def _blocks(view: View, rows: int, copied: bool) -> Iterator[tuple[int, Block]]:
+    """A table with another number of rows than its shard would put records in the wrong tier, or in none."""
+    read = 0
+    for start, block in read_blocks(view.shard, Wanted(view.reading.text_field, (view.reading.id_field,), copied)):
+        if (read := start + len(block)) <= rows:
+            yield start, block
+    if read != rows:
+        raise InputError(
+            f"{view.shard.name} has {read:,} records, but had {rows:,} when it was scored; use a new `out`"
+        )
+
+
+def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.ndarray, files: TierFiles) -> None:
+    names, stem, lengths = job.names, view.shard.name, []
+    edits = np.zeros(len(tiers), bool)
+    edits[columns.cuts(job.rule)["row"]] = True
+    edits &= columns.tiers(job.rule) < Tier.DUPLICATES
+    ids = files.file(f"{ID_PARTS}/{index}")
+    for start, block in _blocks(view, len(tiers), not job.ids_only):
+        here = tiers[start : start + len(block)]
+        kept = np.flatnonzero(here == Tier.KEPT).tolist()
+        ids.write(id_lines(view.shard, block, kept, view.reading.id_field))
+        if job.ids_only:
+            continue
+        edited: dict[int, str] = {}
+        if (cut := np.flatnonzero(edits[start : start + len(block)]).tolist()) or job.tokens:
+            batch = batch_of(view.shard, start, block, view.reading)
+            edited = dict(zip(cut, texts_after_dedup(batch, cut, columns, job.rule), strict=True))
+        if cut:
+            files.file(f"cuts/{stem}.jsonl").write(_cut_lines(batch, columns, job.rule, cut))
+        ranges = dict(zip(cut, columns.cuts_in(job.rule, [start + at for at in cut]), strict=True))
+        for tier in np.unique(here).tolist():
+            files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), ranges)
+        if job.tokens and kept:
+            texts, encoder = [edited.get(at, batch.texts[at]) for at in kept], load_encoder(job.tokens.tokenizer)
+            tokens, counts = encoder.encode_ended(texts, job.tokens.end_token, job.tokens.layout.dtype)
+            files.file(f"tokens/{stem}.bin").write(tokens.tobytes())
+            lengths.append(counts)
+    if job.tokens and job.tokens.layout.has_index and lengths:
+        job.tokens.layout.write_index(files.file(f"tokens/{stem}.idx"), np.concatenate(lengths))
+
+
+def receipt_file(folder: Path, index: int) -> Path:
+    return folder / WORK / "receipts" / f"{index}.json"
+
+
+def pending_folder(folder: Path, index: int) -> Path:
+    return folder / WORK / "pending" / str(index)
+
+
+def entry_of(file: Path) -> dict[str, Any]:
+    """What a receipt and the manifest say of a file."""
+    return {"bytes": file.stat().st_size, "sha256": checksum(file)}
+
+
+def entries_in(folder: Path) -> dict[str, dict[str, Any]]:
+    return {file.relative_to(folder).as_posix(): entry_of(file) for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
+def tier_shard(job: Tiering, task: tuple[int, View]) -> None:
+    """Write a shard's files aside, then the receipt by which they are moved to their tiers."""
+    index, view = task
+    remove(pending := pending_folder(job.folder, index))
+    columns = Columns(view)
+    tiers = job.assign(columns)
+    with filling(pending) as scratch:
+        with TierFiles(scratch, view.shard, view.reading.text_field) as files:
+            _write(job, index, view, columns, tiers, files)
+        written = entries_in(scratch)
+    tokens = columns.tokens(job.rule)
+    counts: dict[str, Any] = {
+        job.names[tier]: {
+            "records": int((tiers == tier).sum()),
+            "tokens": int(tokens[tiers == tier].sum(dtype=np.int64)),
+        }
+        for tier in np.unique(tiers).tolist()
+    }
+    write_json(receipt_file(job.folder, index), {"tiers": counts, "files": written})
+
+
+def read_receipt(folder: Path, index: int) -> dict[str, Any] | None:
+    path = receipt_file(folder, index)
+    return dict(read_json(path)) if path.exists() else None

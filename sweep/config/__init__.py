@@ -1,0 +1,1 @@
+"""The settings of a study, and how they are read."""

@@ -1,0 +1,1 @@
+"""From the trials that the search asks for to their results."""

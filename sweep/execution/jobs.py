@@ -1,0 +1,110 @@
+"""A trial as a worker gets it, and the plain record that it leaves behind."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from keepline.errors import Damaged
+from keepline.files import digest, read_json
+from keepline.trainers.recipe import TRAINER_VERSION, Recipe
+from keepline.trainers.shapes import Shape
+
+POOLS = "cache/pools"
+
+
+@dataclass(frozen=True)
+class Phase:
+    """`pool` names a folder of tokens by its content."""
+
+    pool: str
+    tokens: int
+    unique_tokens: int
+    met_share: float
+
+
+@dataclass(frozen=True)
+class Exam:
+    """The first `count` items of the evaluation stored in `file`. Its results are recorded under `key`."""
+
+    key: str
+    metric: str
+    file: Path
+    count: int
+
+
+@dataclass(frozen=True)
+class CustomTrainer:
+    function: str | None
+    command: tuple[str, ...] | None = field(repr=False)
+    version: str
+    folder: str
+
+
+@dataclass(frozen=True)
+class Job:
+    """`trained_as` is the key of a finished trial that is only to be judged again, whatever its text is called now."""
+
+    storage: Path
+    shape: Shape
+    recipe: Recipe
+    seed: int
+    phases: tuple[Phase, ...]
+    tokenizer: str
+    exams: Mapping[str, Exam]
+    keep_model: bool = True
+    custom: CustomTrainer | None = None
+    trained_as: str = ""
+
+    @property
+    def determinants(self) -> dict[str, Any]:
+        """All that decides what is trained. Evaluations are not among them, so adding one trains nothing."""
+        return {
+            "trainer": self.custom.version if self.custom else TRAINER_VERSION,
+            "shape": asdict(self.shape),
+            "recipe": asdict(self.recipe),
+            "seed": self.seed,
+            "phases": [asdict(phase) for phase in self.phases],
+        }
+
+    @cached_property
+    def key(self) -> str:
+        return self.trained_as or digest(self.determinants)
+
+    @property
+    def tokens(self) -> int:
+        return sum(phase.tokens for phase in self.phases)
+
+    @property
+    def folder(self) -> Path:
+        return self.storage / "trials" / self.key
+
+    @property
+    def record_file(self) -> Path:
+        return self.folder / "record.json"
+
+    @property
+    def model_file(self) -> Path:
+        return self.folder / "model.safetensors"
+
+    def record(self) -> dict[str, Any] | None:
+        """None if the trial has not finished, or a crash of the machine left its record damaged."""
+        try:
+            return dict(read_json(self.record_file))
+        except (FileNotFoundError, Damaged):
+            return None
+
+    def is_done(self) -> bool:
+        record = self.record()
+        return bool(
+            record and (record["diverged"] or all(exam.key in record["results"] for exam in self.exams.values()))
+        )
+
+    def needs_training(self) -> bool:
+        return not self.is_done() and not (self.record() and self.model_file.exists())
+
+
+class Launcher(Protocol):
+    def launch(self, jobs: Sequence[Job], finished: Callable[[Job], None]) -> list[str]:
+        """Run every job, calling `finished` after each one that succeeds. Returns the errors of the rest."""

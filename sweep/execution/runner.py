@@ -1,0 +1,201 @@
+"""Turns the trials that the search asks for into token files, jobs and records."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from keepline.errors import InputError, TrialsFailed
+from keepline.files import digest, remove, write_json
+from keepline.filtering.tables.yields import Yield
+from keepline.filtering.text.tokenizer_files import TokenizerSettings, shrink
+from keepline.filtering.writers.staging import PoolOrder, stage
+from keepline.quantities import short
+from keepline.rules import Rule, Tier
+from keepline.sweep.execution import custom_trainer
+from keepline.sweep.execution.jobs import POOLS, Exam, Job, Launcher, Phase
+from keepline.sweep.execution.progress import Progress
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.ladder import Rung
+from keepline.sweep.method.suite import Evaluation
+from keepline.sweep.method.trials import Result, Trial
+from keepline.sweep.planning.plan import Plan
+
+# A trial draws its spans from a seeded share of the arm this large, or from all of it.
+POOL_TOKENS, POOL_PER_TRIAL = 50_000_000, 3
+# Another vocabulary can leave a pool a little short. The trial then takes all of it.
+SHORTFALL = 0.9
+MORE_TEXT = "Give a larger sample, lower sweep.flops, or list looser filter.thresholds"
+
+
+def _shortfall(trial: Trial, held: int) -> str | None:
+    needs = f"needs {short(trial.unique_tokens)} unique tokens for a proxy, and the corpus as read holds {short(held)}"
+    return needs if held < SHORTFALL * trial.unique_tokens else None
+
+
+class StudyLab:
+    """`after_round` gets all results so far."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        evaluations: Sequence[Evaluation],
+        launcher: Launcher,
+        progress: Progress,
+        after_round: Callable[[Sequence[Result]], None] = lambda results: None,
+    ) -> None:
+        self._plan, self._scored, self._evaluations = plan, plan.scored, evaluations
+        self._launcher, self._progress, self._after_round = launcher, progress, after_round
+        self._storage, self._settings = plan.scored.corpus.storage, plan.config.trainer
+        self._custom = custom_trainer.describe(plan.config)
+        self._yields: dict[str, Yield] = {}
+        self._tokenizers: dict[int, str] = {}
+        self.results: list[Result] = []
+        self.at_share, self.control = plan.candidates.at_share, plan.candidates.control
+        for evaluation in evaluations:
+            exam = {"kind": evaluation.kind, "items": evaluation.items, "train": evaluation.train}
+            write_json(self._exam_file(evaluation), exam)
+
+    def _exam_file(self, evaluation: Evaluation) -> Path:
+        return self._storage / "cache" / "evaluations" / f"{evaluation.key}.json"
+
+    def _tokenizer(self, vocab: int) -> str:
+        """One tokenizer feeds every arm of a rung: the first merges of a BPE fitted on the unfiltered corpus."""
+        if vocab not in self._tokenizers:
+            fitted = self._scored.corpus.tokenizer(self._settings.tokenizer or TokenizerSettings())
+            self._tokenizers[vocab] = fitted if self._settings.tokenizer else shrink(fitted, vocab - 2)
+        return self._tokenizers[vocab]
+
+    def _order(self, rule: Rule, tier: Tier, rung: Rung) -> PoolOrder:
+        if (asked := repr((rule, tier))) not in self._yields:
+            (parts,) = self._scored.yields([rule], tier)
+            self._yields[asked] = sum(parts, Yield())
+        kept, tokenizer = self._yields[asked], self._tokenizer(rung.shape.vocab)
+        wanted = max(POOL_TOKENS, POOL_PER_TRIAL * rung.tokens)
+        share = min(1.0, 2.0 ** math.ceil(math.log2(wanted / max(1, kept.tokens))))
+        name = digest(kept.identity, share, Path(tokenizer).name, rung.shape.end_token)
+        return PoolOrder(rule, tier, share, tokenizer, rung.shape.end_token, self._storage / POOLS / name)
+
+    def _stage(self, orders: Sequence[PoolOrder]) -> None:
+        stage(self._scored.corpus, self._scored.views_under(order.rule for order in orders), orders)
+
+    def _sizes(self, orders: Sequence[PoolOrder]) -> list[int]:
+        """Sizes are remembered, so that a finished study is replayed without tokenising anything."""
+        corpus, stage_all = self._scored.corpus, cache(partial(self._stage, orders))
+
+        def measure(order: PoolOrder) -> int:
+            stage_all()
+            return (order.folder / "tokens.bin").stat().st_size // 2
+
+        return [corpus.remembered(f"pool-{order.folder.name}", partial(measure, order)) for order in orders]
+
+    def available_tokens(self, arm: Arm, rung: Rung) -> float:
+        return max(1, self._sizes([self._order(arm.rule, Tier.KEPT, rung)])[0])
+
+    def _orders(self, trial: Trial) -> list[PoolOrder]:
+        tiers = (Tier.LOWER, Tier.KEPT) if trial.early_share else (Tier.KEPT,)
+        return [self._order(trial.arm.rule, tier, trial.rung) for tier in tiers]
+
+    def _phases(self, trial: Trial) -> tuple[Phase, ...]:
+        orders, arm = self._orders(trial), trial.arm
+        *early_room, available_tokens = self._sizes(orders)
+        if reason := _shortfall(trial, available_tokens):
+            raise InputError(f"{arm.id} {reason}. {MORE_TEXT}")
+        early = round(trial.rung.tokens * trial.early_share) if any(early_room) else 0
+        late = trial.rung.tokens - early
+        kept = Phase(
+            orders[-1].folder.name, late, min(trial.unique_tokens, available_tokens, late), min(1.0, trial.epochs)
+        )
+        if not early:
+            return (kept,)
+        # The discards shrink by the same factor as what is kept.
+        discards = trial.rung.tokens / trial.epochs * (1 - arm.share) / arm.share
+        return Phase(orders[0].folder.name, early, max(1, round(min(early, discards, *early_room))), 1.0), kept
+
+    def job(self, trial: Trial, trained_as: str = "") -> Job:
+        recipe, exams = self._settings.recipe, {}
+        if trial.weight_decay is not None:
+            recipe = replace(recipe, weight_decay=trial.weight_decay)
+        for one in self._evaluations:
+            count = one.count(trial.rung.tokens)
+            key = digest(one.key, count, *([one.name, one.metric] if self._custom else []))
+            exams[one.name] = Exam(key, one.metric, self._exam_file(one), count)
+        shape, keep = trial.rung.shape, self._settings.keep_models
+        return Job(
+            self._storage,
+            shape,
+            recipe,
+            trial.seed,
+            () if trained_as else self._phases(trial),
+            self._tokenizer(shape.vocab),
+            exams,
+            keep,
+            self._custom,
+            trained_as,
+        )
+
+    def unfed(self, trials: Sequence[Trial]) -> dict[str, str]:
+        """The arms for which there is too little text for one of `trials`, each with the reason."""
+        rooms = self._sizes([self._order(trial.arm.rule, Tier.KEPT, trial.rung) for trial in trials])
+        found = (
+            (trial.arm.id, _shortfall(trial, available_tokens))
+            for trial, available_tokens in zip(trials, rooms, strict=True)
+        )
+        return {name: reason for name, reason in found if reason}
+
+    def _jobs(self, trials: Sequence[Trial], keys: Sequence[str]) -> list[Job]:
+        finished = [self.job(trial, key) for trial, key in zip(trials, keys, strict=False)]
+        if finished and not any(job.needs_training() for job in finished):
+            return finished
+        self._sizes([order for trial in trials for order in self._orders(trial)])  # in one pass
+        return list(map(self.job, trials))
+
+    def _result(self, trial: Trial, job: Job) -> Result:
+        record = job.record()
+        assert record
+        if not record["diverged"] and record["tokens_trained"] != trial.rung.tokens:
+            raise TrialsFailed(
+                f"{trial.arm.id} trained on {record['tokens_trained']:,} tokens, not {trial.rung.tokens:,}; "
+                "arms that are not matched on tokens cannot be compared"
+            )
+        metrics = {} if record["diverged"] else {name: record["results"][exam.key] for name, exam in job.exams.items()}
+        unique = sum(phase["unique_tokens"] for phase in record["phases"])
+        details = (record["diverged"], job.key, record["seconds"], record["hardware"], record["curve"])
+        return Result(trial, metrics, record["tokens_trained"], unique, *details)
+
+    def train(self, trials: Sequence[Trial], keys: Sequence[str] = ()) -> list[Result]:
+        """With the `keys` that the trials had when they ran, they are only judged again, if all of them can be."""
+        jobs = self._jobs(trials, keys)
+        trial_of = {job.key: trial for job, trial in zip(jobs, trials, strict=True)}
+        distinct = sorted({job.key: job for job in jobs}.values(), key=lambda job: -trial_of[job.key].rung.flops)
+        waiting = [job for job in distinct if not job.is_done()]
+        roles = " and ".join(dict.fromkeys(trial.role for trial in trials)).capitalize()
+        self._progress.begin(
+            f"{roles} trials, {short(trials[0].rung.params)} parameters on {short(trials[0].rung.tokens)} tokens",
+            [trial_of[job.key].rung.flops for job in waiting],
+            [trial_of[job.key].rung.flops for job in distinct if job not in waiting],
+        )
+        errors: list[str] = []
+        if waiting:
+            training = [trial_of[job.key] for job in waiting if job.needs_training()]
+            self._stage([order for trial in training for order in self._orders(trial)])
+
+            def finished(job: Job) -> None:
+                trial = trial_of[job.key]
+                self._progress.finish(f"{trial.arm.id}, seed {trial.seed}", trial.rung.flops)
+
+            errors = self._launcher.launch(waiting, finished)
+        results = [self._result(trial, job) for trial, job in zip(trials, jobs, strict=True) if job.is_done()]
+        self.results += results
+        self._after_round(self.results)
+        if len(results) < len(trials):
+            raise TrialsFailed(
+                f"{len(trials) - len(results)} of {len(trials)} trials failed, so there is no decision. "
+                "The finished ones are kept; run the same command to continue. "
+                f"The first error: {errors[0] if errors else 'stopped'}"
+            )
+        return results
+
+    def clear_pools(self) -> None:
+        remove(self._storage / POOLS)

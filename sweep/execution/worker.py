@@ -1,0 +1,80 @@
+"""What a worker does with one job: train unless a model is kept, evaluate, and write the record."""
+
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from keepline.files import atomic, fetched, readable, write_json
+from keepline.sweep.execution import custom_trainer
+from keepline.sweep.execution.evaluation_tasks import task_of
+from keepline.sweep.execution.jobs import POOLS, Job
+from keepline.trainers.stream import SPAN_CONTEXTS, Feed, Pool, Stream
+
+
+@contextmanager
+def feed_of(job: Job) -> Iterator[Feed]:
+    span, phases = SPAN_CONTEXTS * job.recipe.context(job.shape), []
+    with ExitStack() as stack:
+        for phase in job.phases:
+            pool = Pool.open(stack.enter_context(fetched(job.storage / POOLS / phase.pool)))
+            phases.append((Stream(pool, phase.unique_tokens, span, job.seed, phase.met_share), phase.tokens))
+        yield Feed(phases)
+
+
+def _run_builtin(job: Job) -> dict[str, Any]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file, save_file
+
+    from keepline.trainers import hardware, loop
+    from keepline.trainers.evaluate import evaluate
+
+    machine, record, checkpoint = hardware.detect(), job.record(), job.folder / "checkpoint.pt"
+    if record and job.model_file.exists():
+        model = loop.build_model(job.shape, job.recipe, job.seed)
+        try:
+            with fetched(job.model_file) as file:
+                model.load_state_dict(load_file(file))
+        except SafetensorError:
+            job.model_file.unlink()
+            raise OSError(f"{job.model_file} was damaged, and the next run trains it again") from None
+        model.to(machine.device)
+    else:
+        started = time.monotonic()
+        if checkpoint.exists() and not zipfile.is_zipfile(readable(checkpoint)):
+            checkpoint.unlink()
+        with feed_of(job) as feed:
+            trained = loop.train(feed, job.shape, job.recipe, job.seed, machine, checkpoint)
+        model = trained.model
+        record = {
+            **job.determinants,
+            "tokens_trained": trained.tokens,
+            "diverged": trained.diverged,
+            "seconds": time.monotonic() - started,
+            "hardware": machine.label,
+            "curve": trained.curve,
+            "results": {},
+        }
+        with atomic(job.model_file) as partial:
+            save_file(model.state_dict(), partial)
+        write_json(job.record_file, record)
+    checkpoint.unlink(missing_ok=True)
+    for exam in () if record["diverged"] else job.exams.values():
+        if exam.key not in record["results"]:
+            task = task_of(exam, job.tokenizer, job.shape.end_token)
+            record["results"][exam.key] = evaluate(model, task, job.seed, machine)
+    return record
+
+
+def _run_custom(job: Job) -> dict[str, Any]:
+    with feed_of(job) as feed:
+        return custom_trainer.run(job, feed)
+
+
+def run_job(job: Job) -> None:
+    if job.is_done():
+        return
+    write_json(job.record_file, _run_custom(job) if job.custom else _run_builtin(job))
+    if not job.keep_model:
+        job.model_file.unlink(missing_ok=True)

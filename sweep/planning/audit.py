@@ -1,0 +1,238 @@
+"""What each threshold removes: by group, by word, at the cut itself, and from the user's probe texts."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from keepline.filtering.corpus import Corpus
+from keepline.filtering.scorers import SideFile
+from keepline.filtering.tables.profiles import profile
+from keepline.filtering.tables.scoring import score_shards
+from keepline.filtering.tables.shard_table import Columns, View
+from keepline.filtering.tables.yields import round_outward
+from keepline.quantities import percent
+from keepline.rules import Rule, Tier, as_typed
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.planning.tally import Scored
+
+GROUPS_SHOWN, WORDS_SHOWN, EXAMPLES_SHOWN, ARMS_WITH_EXAMPLES, WARNINGS_PER_GROUPING = 15, 30, 3, 20, 5
+# Chosen: a group is named when it keeps under this much of the share that the arm keeps overall.
+WIPED_OUT, ENOUGH_DOCUMENTS = 0.35, 10
+
+
+@dataclass(frozen=True)
+class Group:
+    """`share` is of the unfiltered tokens; `kept` is the share of the group's tokens that each arm keeps."""
+
+    name: str
+    documents: int
+    share: float
+    kept: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Sources are counted in full, and the rest over `sampled` documents. `words` are those that `focus` depletes."""
+
+    sampled: int
+    focus: str
+    groups: dict[str, list[Group]]
+    warnings: list[str] = field(default_factory=list)
+    words: list[tuple[str, float]] = field(default_factory=list)
+    examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "by": by,
+                "group": group.name,
+                "documents": group.documents,
+                "share_of_tokens": group.share,
+                "arm": arm,
+                "kept": kept,
+            }
+            for by, groups in self.groups.items()
+            for group in groups
+            for arm, kept in group.kept.items()
+        ]
+
+
+def _sums(names: Sequence[str], ids: np.ndarray, weights: np.ndarray) -> dict[str, np.ndarray]:
+    """By group: its documents, then its tokens under each row of `weights`, of which the first is no filter."""
+    columns = [np.bincount(ids, row, len(names)) for row in (weights[0] > 0, *weights)]
+    return dict(zip(names, np.column_stack(columns), strict=True))
+
+
+def _shard_facts(
+    rules: Sequence[Rule], task: tuple[View, np.ndarray]
+) -> tuple[dict[str, np.ndarray], np.ndarray, dict[str, np.ndarray]]:
+    """A shard's sums by source, and for its sampled rows the tokens that each rule keeps and the scores."""
+    view, rows = task
+    columns = Columns(view)
+    source_ids, sources = columns.sources
+    tokens = columns.get("tokens")
+    counted = np.array([np.where(columns.trainable(rule), tokens, 0) for rule in rules])
+    by_source = _sums(sources, source_ids, counted) if view.reading.source_field else {}
+    largest = dict(sorted(by_source.items(), key=lambda item: -item[1][1])[:2000])
+    return largest, counted[:, rows], {name: as_typed(columns.get("score", name)[rows]) for name in view.scores}
+
+
+def _groups(sums: Mapping[str, np.ndarray], arms: Sequence[Arm]) -> list[Group]:
+    total = sum(row[1] for row in sums.values())
+    return [
+        Group(
+            name or "(none)",
+            int(row[0]),
+            float(row[1] / total),
+            {arm.id: float(kept / row[1]) for arm, kept in zip(arms, row[2:], strict=True)},
+        )
+        for name, row in sorted(sums.items(), key=lambda item: (-item[1][1], item[0]))
+        if row[1]
+    ]
+
+
+def _wiping_arm(group: Group, arms: Sequence[Arm]) -> Arm | None:
+    """The loosest arm that nearly wipes the group out."""
+    if group.documents < ENOUGH_DOCUMENTS or group.name in ("(none)", "Unknown"):
+        return None
+    wiping = [arm for arm in arms if group.kept[arm.id] < WIPED_OUT * arm.share]
+    return max(wiping, key=lambda arm: arm.share, default=None)
+
+
+def _threshold_that_saves(arm: Arm, scores: np.ndarray, tokens: np.ndarray) -> str:
+    cut, known = arm.rule.cut, ~np.isnan(scores) & (tokens > 0)
+    if not cut or not known.any():
+        return "filter.missing: keep would keep what has no score"
+    sign = -1 if cut.high is None else 1
+    middle = np.quantile(sign * scores[known], [0.5], weights=tokens[known], method="inverted_cdf")
+    return f"a threshold of {sign * round_outward(middle, 3)[0]:g} would keep half of it"
+
+
+def _depleted_words(words: list[list[str]], present: np.ndarray, kept: np.ndarray) -> list[tuple[str, float]]:
+    """Common words, by how far the share of their documents that is kept falls short of the overall share."""
+    before = Counter(word for row in np.flatnonzero(present) for word in words[row])
+    after = Counter(word for row in np.flatnonzero(kept) for word in words[row])
+    overall = kept.sum() / max(1, present.sum())
+    shares = {word: after[word] / count for word, count in before.items() if after[word] < overall * count / 2}
+    ranked = sorted(shares, key=lambda word: ((after[word] + 5 * overall) / (before[word] + 5), word))
+    return [(word, shares[word]) for word in ranked[:WORDS_SHOWN]]
+
+
+def _examples(
+    table: pa.Table, arm: Arm, scores: np.ndarray, present: np.ndarray, kept: np.ndarray
+) -> list[dict[str, Any]]:
+    distance = np.abs(scores - (arm.threshold or 0))
+    nearest = [
+        row for row in np.argsort(distance, kind="stable").tolist() if present[row] and np.isfinite(distance[row])
+    ]
+    chosen = [row for side in (True, False) for row in [row for row in nearest if kept[row] == side][:EXAMPLES_SHOWN]]
+    shown = table.select(["excerpt", "source"]).take(pa.array(chosen, pa.int64())).to_pylist()
+    return [
+        text | {"score": float(scores[row]), "kept": bool(kept[row])} for row, text in zip(chosen, shown, strict=True)
+    ]
+
+
+def _probes(scored: Scored, arms: Sequence[Arm]) -> list[Group]:
+    """The share of each probe's documents that each arm's cut would keep, among those that its scorer can score."""
+    scorers = {name: scorer for name, scorer in scored.scorers.items() if not isinstance(scorer, SideFile)}
+    groups = []
+    for name, reading in scored.config.audit.probes.items() if scorers else ():
+        corpus = Corpus.open(reading, scored.corpus.storage, scored.corpus.workers)
+        tables = score_shards(corpus, scored.tokenizer, scorers)
+        parts = [Columns(View(shard, 0, reading, paths)) for shard, paths in zip(corpus.shards, tables, strict=True)]
+        kept: dict[str, float] = {}
+        for arm in arms:
+            if (cut := arm.rule.cut) and cut.scorer in scorers:
+                tiers = np.concatenate([part.apply(cut)[~np.isnan(part.get("score", cut.scorer))] for part in parts])
+                kept |= {arm.id: float((tiers == Tier.KEPT).mean())} if len(tiers) else {}
+        groups.append(Group(name, sum(int((part.get("status") == 0).sum()) for part in parts), 0.0, kept))
+    return groups
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """`tokens` has a row for no filter and one for each arm: a document's tokens if it is kept, else zero."""
+
+    table: pa.Table
+    tokens: np.ndarray
+    scores: dict[str, np.ndarray]
+    labels: dict[str, np.ndarray]
+    by_source: dict[str, np.ndarray]
+
+    def scores_under(self, arm: Arm) -> np.ndarray:
+        assert arm.rule.cut
+        return self.scores[arm.rule.cut.scorer]
+
+
+def _sample(scored: Scored, arms: Sequence[Arm], table: pa.Table) -> _Sample:
+    table = table.sort_by([("shard", "ascending"), ("row", "ascending")])
+    starts = np.searchsorted(table["shard"].to_numpy(), np.arange(1, len(scored.views)))
+    rules = [scored.base, *(arm.rule for arm in arms)]
+    tasks = list(zip(scored.views_under(rules), np.split(table["row"].to_numpy(), starts), strict=True))
+    facts = list(scored.corpus.workers.map(partial(_shard_facts, rules), tasks))
+    by_source: dict[str, np.ndarray] = {}
+    for sums, *_ in facts:
+        by_source.update({name: by_source.get(name, 0) + row for name, row in sums.items()})
+    grouping = [name for name in table.column_names if name.startswith("by:")]
+    return _Sample(
+        table,
+        tokens=np.concatenate([kept for _, kept, _ in facts], axis=1),
+        scores={name: np.concatenate([found[name] for *_, found in facts]) for name in scored.scorers},
+        labels={name[3:]: np.array([value or "" for value in table[name].to_pylist()]) for name in grouping},
+        by_source=by_source,
+    )
+
+
+def _warning(scored: Scored, sample: _Sample, by: str, group: Group, arm: Arm) -> str:
+    if by == "source":
+        remedy = f"filter.exempt: [{group.name}] would keep it, and filter.per_source: true its share"
+    else:
+        mine = sample.labels[by] == group.name
+        remedy = _threshold_that_saves(arm, sample.scores_under(arm)[mine], sample.tokens[0][mine])
+    if by in scored.config.audit.fields:
+        remedy += f", and filter.per_source: true with corpus.source_field: {by} its share"
+    return (
+        f"The {by} “{group.name}” ({percent(group.share)} of the tokens) is nearly wiped out from {arm.id} on, "
+        f"which keeps {percent(group.kept[arm.id])} of it; {remedy}."
+    )
+
+
+def audit_arms(scored: Scored, all_arms: Sequence[Arm], pick: str | None) -> Audit | None:
+    settings = scored.config.audit
+    arms = [arm for arm in all_arms if arm.rule.cut and arm.unique_tokens]
+    if not arms or not settings.documents:
+        return None
+    if not len(table := profile(scored.corpus, scored.views, settings.documents, settings.fields)):
+        return None
+    sample = _sample(scored, arms, table)
+    focus = next((arm for arm in arms if arm.id == pick), None) or min(arms, key=lambda arm: abs(arm.share - 0.5))
+
+    groups = {"source": _groups(sample.by_source, arms)} if sample.by_source else {}
+    for by, values in sample.labels.items():
+        names, ids = np.unique(values, return_inverse=True)
+        if any(names) and by not in groups:
+            groups[by] = _groups(_sums(names.tolist(), ids, sample.tokens), arms)
+    warnings = []
+    for by, found in groups.items():
+        wiped = [(group, arm) for group in found if (arm := _wiping_arm(group, arms))][:GROUPS_SHOWN]
+        if by not in ("topic", "length"):
+            warnings += [_warning(scored, sample, by, group, arm) for group, arm in wiped[:WARNINGS_PER_GROUPING]]
+        groups[by] = found[:GROUPS_SHOWN] + [group for group, _ in wiped if group not in found[:GROUPS_SHOWN]]
+    if probes := _probes(scored, arms):
+        groups["probe"] = probes
+        scorable = [probe for probe in probes if focus.id in probe.kept]
+        warnings += [f"{focus.id} keeps {percent(one.kept[focus.id])} of the probe “{one.name}”." for one in scorable]
+
+    present, kept = sample.tokens[0] > 0, dict(zip((arm.id for arm in arms), sample.tokens[1:] > 0, strict=True))
+    examples = {
+        arm.id: _examples(sample.table, arm, sample.scores_under(arm), present, kept[arm.id])
+        for arm in (focus, *arms[:ARMS_WITH_EXAMPLES])
+        if arm.threshold is not None
+    }
+    words = _depleted_words(sample.table["words"].to_pylist(), present, kept[focus.id] & present)
+    return Audit(len(table), focus.id, groups, warnings, words, examples)

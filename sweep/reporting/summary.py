@@ -1,0 +1,90 @@
+"""A plan in plain words, for the terminal and the report."""
+
+from keepline.filtering.readers.shards import Listing
+from keepline.quantities import flops, percent, short
+from keepline.sweep.method.budget_map import Point
+from keepline.sweep.method.ladder import FIRST_SEEDS
+from keepline.sweep.planning.plan import Plan
+
+SET_ASIDE = {
+    "empty": "empty",
+    "no_text": "without text",
+    "broken": "broken",
+    "duplicates": "duplicates",
+    "prefiltered": "removed by filter.before",
+    "overlap": "that overlap an evaluation",
+}
+
+
+def about_listing(listing: Listing, listed_in: str) -> list[str]:
+    passed = [f"{name} ({reason})" for name, reason in listing.passed_over.items()]
+    more = f" and {len(passed) - 5:,} more, which {listed_in} lists" if len(passed) > 5 else ""
+    return [f"Passed over: {', '.join(passed[:5])}{more}."] * bool(passed) + list(listing.notes)
+
+
+def about_corpus(plan: Plan) -> list[str]:
+    counts, corpus, scale = plan.scored.counts, plan.scored.corpus, plan.candidates.scale
+    files = sum(len(shard.names) for shard in corpus.shards)
+    aside = [f"{counts[key]:,} {words}" for key, words in SET_ASIDE.items() if counts[key]]
+    said = [
+        f"Read {plan.documents:,} records from {files:,} file{'s' * (files != 1)}"
+        + (f"; set aside {', '.join(aside)}." if aside else ".")
+    ]
+    said += about_listing(corpus.listing, "plan.json")
+    for settings in (*plan.config.filter.swept, *plan.config.filter.before):
+        if missing := counts[f"unscored:{settings.label}"]:
+            fate = "keeps them" if settings.missing == "keep" else "leaves them out (missing: keep would not)"
+            said.append(f"{missing:,} documents have no {settings.label} score, and every cut on it {fate}.")
+    if scale.total_tokens:
+        said.append(
+            f"U is scaled up from a sample of {short(sum(part.tokens for part in scale.raw))} tokens to a pool of "
+            f"{short(scale.total_tokens)}, {percent(scale.unique_share)} of it unique."
+        )
+        if {"near", "substring"} & set(plan.config.corpus.dedup):
+            said.append("A sample hides most near and partial duplicates, so U after removing them is an upper bound.")
+    budget = plan.budget
+    said.append(
+        f"Budget: {short(budget.params)} parameters on {short(budget.tokens)} tokens, {flops(budget.flops)} FLOPs."
+    )
+    return said + plan.notes
+
+
+def about_sweep(plan: Plan) -> list[str]:
+    if not (outline := plan.sweep_outline()):
+        return [f"`run` would stop: {plan.obstacle}."]
+    sweep, arms, said = plan.config.sweep, len(plan.trainable), list[str]()
+    for rung in outline["rungs"]:
+        count = arms * min(sweep.seeds, FIRST_SEEDS)
+        said.append(
+            f"{'Next it' if said else '`run`'} trains {arms} arms by {count // arms} seed{'s' * (count > arms)} "
+            f"with {short(rung['params'])} parameters on {short(rung['tokens'])} tokens: "
+            f"{flops(count * rung['flops'])} FLOPs."
+        )
+    said.append(
+        f"It then adds trials where they matter, about {flops(outline['likely_flops'])} FLOPs in all, "
+        f"and at most {flops(outline['allowance'])} (sweep.flops)."
+    )
+    share = outline["likely_flops"] / plan.budget.flops
+    more = f"{share:,.1f} times the real run's compute; lower sweep.flops to spend less"
+    said.append(f"That is {more}." if share > 1 else f"That is {percent(share)} of the real run's compute.")
+    held = {arm.id: arm.sample_tokens for arm in plan.trainable}
+    neediest = max(outline["first_trials"], key=lambda trial: trial["unique_tokens"] / held[trial["arm"]])
+    if neediest["unique_tokens"] > held[neediest["arm"]]:
+        said.append(
+            f"`run` may skip an arm: a proxy for {neediest['arm']} needs {short(neediest['unique_tokens'])} "
+            f"unique tokens of its own vocabulary, and the sample holds {short(held[neediest['arm']])} of the study's."
+        )
+    beyond = f"The real run is {short(outline['beyond'])} times the compute of the largest proxy."
+    return [*said, "These trials are at the real budget." if outline["at_real_budget"] else beyond]
+
+
+def about_point(point: Point) -> str:
+    basis = "within" if point.measured else "extrapolated beyond"
+    return (
+        f"For {short(point.tokens)} tokens the budget map picks {point.pick}, {basis} the epochs that were measured. "
+        "It assumes the target and the tokens per parameter of the runs that it was fitted on."
+    )
+
+
+def about_map(plan: Plan) -> list[str]:
+    return [about_point(plan.from_map)] if plan.from_map else []

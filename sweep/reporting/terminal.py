@@ -1,0 +1,101 @@
+"""What the commands print. Everything goes through `printable` and `Text`, so users' text is never markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from keepline.errors import printable
+from keepline.quantities import percent, short
+from keepline.sweep.method.budget_map import BudgetMap
+from keepline.sweep.method.decision import Decision
+from keepline.sweep.planning.plan import Plan
+from keepline.sweep.reporting import summary
+from keepline.sweep.reporting.sentences import epochs_text, gain_text
+
+
+def say(sentences: Iterable[str]) -> None:
+    if lines := list(map(printable, sentences)):
+        print("\n".join(["", *lines]))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Columns that are empty throughout are left out."""
+    cells = list(rows)
+    shown = [index for index in range(len(header)) if any(row[index] for row in cells)]
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for index in shown:
+        grid.add_column(
+            Text(printable(header[index])), justify="right" if index and header[index] else "left", overflow="fold"
+        )
+    for row in cells:
+        grid.add_row(*(Text(printable(row[index])) for index in shown))
+    print()
+    Console(width=None if sys.stdout.isatty() else 200).print(grid)
+
+
+def show_plan(plan: Plan) -> None:
+    say(summary.about_corpus(plan))
+    rows = []
+    for arm in plan.all_arms:
+        split = plan.split(arm)
+        rows.append(
+            [
+                arm.id,
+                percent(arm.share),
+                f"{arm.documents:,}",
+                short(arm.unique_tokens),
+                " to ".join(map(short, arm.interval or ())),
+                epochs_text(arm.epochs) if arm.unique_tokens else "-",
+                short(arm.effective_tokens),
+                f"{short(split['params'])} on {short(split['tokens'])}" if split else "",
+                f"skipped: {arm.skipped}" if arm.skipped else "",
+            ]
+        )
+    table(["arm", "tokens kept", "documents", "unique U", "95% for U", "epochs E", "effective", "best split", ""], rows)
+
+
+def show_decision(decision: Decision) -> None:
+    rows = []
+    for one in decision.arms:
+        on_top = one.params == decision.rung.params
+        status = "<- pick" if one.arm == decision.pick else "tied" if one.arm.id in decision.tied else ""
+        rows.append(
+            [
+                one.arm.id,
+                percent(one.arm.share),
+                epochs_text(one.arm.epochs),
+                str(one.seeds),
+                f"{one.score:.4f}",
+                "" if one.arm.id == decision.reference else gain_text(one.gain).replace("95% interval ", ""),
+                status if on_top else f"went no further than {short(one.params)} parameters",
+            ]
+        )
+    table(["arm", "kept", "epochs", "seeds", decision.unit, "gain (95% interval)", ""], rows)
+    if len(decision.evaluations) > 1:
+        rows = [
+            [
+                one.name,
+                f"{one.weight:g}" if one.weight else "watched",
+                "at chance" if one.at_chance else one.winner,
+                f"{one.signal or 0:.1f}",
+            ]
+            for one in decision.evaluations
+        ]
+        table(["evaluation", "weight", "its winner", "signal / noise"], rows)
+
+
+def show_map(budget_map: BudgetMap) -> None:
+    shares = {arm.id: arm.share for arm in budget_map.arms}
+    rows = [
+        [
+            f"{short(point.tokens)} tokens",
+            point.pick,
+            percent(shares[point.pick]),
+            "measured" if point.measured else "extrapolated",
+        ]
+        for point in budget_map.ranges()
+    ]
+    table(["from a budget of", "best arm", "kept", ""], rows)

@@ -1,0 +1,1 @@
+"""The stored study: its files, their types, when they hold, and their migrations."""

@@ -1,0 +1,114 @@
+"""What a finished sweep leaves in its study, as typed values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from keepline.rules import Rule
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.budget_map import BudgetMap
+from keepline.sweep.method.decision import EvalSummary, Gain
+from keepline.sweep.method.ladder import Rung
+from keepline.sweep.method.trials import DECIDING_ROLES, Trial
+from keepline.sweep.study.basis import DECISION, MAP, SEARCH, Basis
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What it takes to reproduce a result: the config as YAML, and the libraries' versions."""
+
+    config: str
+    versions: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class RaceRun:
+    """One trial on the rung that decided, as the report draws it."""
+
+    arm: str
+    seed: int
+    score: float
+    curve: Sequence[Sequence[float]]
+    unique_tokens: int
+
+
+@dataclass(frozen=True)
+class SweepRecord:
+    """`keys` name the trials' folders. `removed` are the evaluation sets whose overlap they were trained without."""
+
+    basis: Basis
+    evaluations: Sequence[str]
+    removed: Sequence[str]
+    trials: Sequence[Trial]
+    keys: Sequence[str]
+    race: Sequence[RaceRun]
+    origin: Origin
+
+    @property
+    def arms(self) -> list[Arm]:
+        return list({trial.arm.id: trial.arm for trial in self.trials if trial.role in DECIDING_ROLES}.values())
+
+
+@dataclass(frozen=True)
+class ArmRecord:
+    id: str
+    score: float
+    low: float | None
+    high: float | None
+    params: int
+
+
+@dataclass(frozen=True)
+class DecisionRecord:
+    """The part of decision.json that is read back."""
+
+    id: str
+    rule: Rule
+    share: float
+    epochs: float
+    verdict: str
+    gain: Gain
+    reference: str
+    unit: str
+    arms: Sequence[ArmRecord]
+    rung: Rung
+    beyond: float
+    is_real: bool
+    evaluations: Sequence[EvalSummary]
+    doubts: Sequence[str]
+    summary: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A study's last sweep and what came of it. Each is handed out only while it holds for `now`."""
+
+    now: Basis
+    last_sweep: SweepRecord | None = None
+    last_decision: DecisionRecord | None = None
+    last_map: BudgetMap | None = None
+
+    def change(self, parts: Sequence[str]) -> str | None:
+        """In words, which of `parts` has changed since the last sweep."""
+        return self.now.change_from(self.last_sweep.basis, parts) if self.last_sweep else None
+
+    def _held(self, value: Any, parts: Sequence[str]) -> Any:
+        return value if self.last_sweep and not self.change(parts) else None
+
+    @property
+    def decision(self) -> DecisionRecord | None:
+        return self._held(self.last_decision, DECISION)
+
+    @property
+    def budget_map(self) -> BudgetMap | None:
+        return self._held(self.last_map, MAP)
+
+    @property
+    def sweep(self) -> SweepRecord | None:
+        """The last sweep, if a search would ask for its trials again, whatever it was judged on."""
+        return self._held(self.last_sweep, SEARCH)
+
+    @property
+    def arms(self) -> list[Arm]:
+        """Those that the decision was made among."""
+        return self.last_sweep.arms if self.last_sweep and self.decision else []

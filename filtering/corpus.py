@@ -15,7 +15,7 @@ from keepline.files import digest, read_json, write_json
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.readers.fingerprints import fingerprints
 from keepline.filtering.readers.sampling import sample_texts
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shards import Listing, fingerprinted, list_shards
 from keepline.filtering.text import tokenizer_files
 from keepline.filtering.text.hub_models import Pinned, pin
@@ -32,7 +32,7 @@ SAMPLED_SHARDS_AT_LEAST = 32
 class Corpus:
     """When sampling, `listing` holds `shard_share` of the bytes, and `document_share` of its documents are scored."""
 
-    reading: Reading
+    reading: ReaderSettings
     listing: Listing
     storage: Path
     workers: Workers
@@ -43,7 +43,7 @@ class Corpus:
     @classmethod
     def open(
         cls,
-        reading: Reading,
+        reading: ReaderSettings,
         storage: Path,
         workers: Workers,
         sample: float = 1.0,
@@ -99,7 +99,7 @@ class Corpus:
         prints = fingerprints(files, self.cache, LocalWorkers())
         return digest([(os.path.relpath(file, path), prints[file]) for file in files])
 
-    def remembered(self, key: str, make: Callable[[], Any], holds: Callable[[Any], bool] = lambda value: True) -> Any:
+    def cached(self, key: str, make: Callable[[], Any], holds: Callable[[Any], bool] = lambda value: True) -> Any:
         """The JSON value that `make` gave the first time that this study asked for `key`, for as long as it `holds`."""
         note = self.cache / "notes" / f"{key}.json"
         if not (note.exists() and holds(value := read_json(note))):
@@ -132,7 +132,7 @@ class Corpus:
             return self._freeze(tokenizer_files.fit(settings, self.sample(FIT_CHARS)))
 
         key = digest("tokenizer", origin, settings.model_dump(exclude={"name"}))
-        frozen = str(self.storage / "tokenizers" / self.remembered(key, make, self._is_frozen))
+        frozen = str(self.storage / "tokenizers" / self.cached(key, make, self._is_frozen))
         return tokenizer_files.with_special(frozen, self.declared(settings))
 
     def tokenizers_by_source(self, settings: TokenizerSettings) -> dict[str, str]:
@@ -141,5 +141,5 @@ class Corpus:
             return {source: self._freeze(tokenizer_files.fit(settings, texts)) for source, texts in samples.items()}
 
         key = digest("tokenizers", self.key, self.reading.source_field, settings.model_dump())
-        files = self.remembered(key, make, lambda names: all(map(self._is_frozen, names.values())))
+        files = self.cached(key, make, lambda names: all(map(self._is_frozen, names.values())))
         return {source: str(self.storage / "tokenizers" / name) for source, name in files.items()}

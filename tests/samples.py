@@ -52,7 +52,7 @@ def yields(plan):
 def scores_of(plan):
     import pyarrow.parquet as pq
 
-    tables = [pq.read_table(view.scores[plan.config.filter.label]) for view in plan.scored.views]
+    tables = [pq.read_table(view.scores[plan.config.filter.label]) for view in plan.scored.shard_tables]
     return np.concatenate([table["score"].to_numpy() for table in tables])
 
 

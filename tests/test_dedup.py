@@ -38,7 +38,7 @@ def test_repeats_across_partitions_match_a_dictionary(tmp_path, monkeypatch):
         (generator.integers(400, size=size).astype(np.uint64), generator.random(size)) for size in (300, 0, 500, 1)
     ]
 
-    def emit(shard, lane):
+    def emit(shard, shard_split):
         for part in np.array_split(np.arange(len(shard[0])), 3):
             keys = shard[0][part]
             yield repeats.Keyed(keys, keys, np.zeros(len(part), np.int8), shard[1][part], keys, part)

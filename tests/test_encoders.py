@@ -26,7 +26,7 @@ KINDS = {
 def fitted(request, documents, tmp_path_factory):
     settings = tokenizer_files.TokenizerSettings(vocab_size=1500, **KINDS[request.param])
     path = str(tmp_path_factory.mktemp("fitted") / "tokenizer.json")
-    tokenizer_files.fit(settings, [one["text"] for one in documents] + list(encoders.PROBES) * 20).save(path)
+    tokenizer_files.fit(settings, [one["text"] for one in documents] + list(encoders.CHECK_TEXTS) * 20).save(path)
     return path
 
 

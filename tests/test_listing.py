@@ -12,7 +12,7 @@ from keepline import InputError
 from keepline.files import digest
 from keepline.filtering.readers.documents import read_documents
 from keepline.filtering.readers.fingerprints import fingerprints
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shards import fingerprinted, list_shards
 from keepline.workers import LocalWorkers
 
@@ -24,7 +24,7 @@ def make(folder, *names):
 
 
 def listed(*paths, leave_out=(), **settings):
-    return list_shards(Reading(path=paths, **settings), [str(path) for path in leave_out])
+    return list_shards(ReaderSettings(path=paths, **settings), [str(path) for path in leave_out])
 
 
 def names(listing):
@@ -32,7 +32,7 @@ def names(listing):
 
 
 def records(*paths, **settings):
-    reading = Reading(path=paths, **settings)
+    reading = ReaderSettings(path=paths, **settings)
     batches = (batch for shard in list_shards(reading).shards for batch in read_documents(shard, reading))
     return [record for batch in batches for record in batch.records]
 
@@ -151,8 +151,8 @@ def test_remote_files_are_sorted_out_alike_and_never_share_a_name(tmp_path):
 
 
 def test_keys_change_only_with_the_settings_for_a_layout(tmp_path):
-    assert set(Reading(path="x").identity) == {"text_field", "source_field", "id_field", "skip_bad_records"}
-    assert Reading(path="x", quoted=False).identity["quoted"] is False
+    assert set(ReaderSettings(path="x").identity) == {"text_field", "source_field", "id_field", "skip_bad_records"}
+    assert ReaderSettings(path="x", quoted=False).identity["quoted"] is False
     file = str(make(tmp_path, "a.tsv") / "a.tsv")
     usual, named = (
         fingerprinted(listed(file, **settings), tmp_path, LocalWorkers()).shards[0].fingerprint

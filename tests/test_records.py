@@ -17,12 +17,12 @@ from samples import read_jsonl, write_jsonl
 import keepline
 from keepline import InputError
 from keepline.filtering.readers.documents import read_documents
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shards import list_shards
 
 
 def batches(path, fields=(), **settings):
-    reading = Reading(path=path, **settings)
+    reading = ReaderSettings(path=path, **settings)
     return [batch for shard in list_shards(reading).shards for batch in read_documents(shard, reading, fields)]
 
 
@@ -84,14 +84,14 @@ def test_init_names_the_columns_of_a_table_without_a_header(tmp_path, name, mark
 def test_text_files_of_lines_are_noticed_and_read_by_a_setting(config, tmp_path):
     pages = [f"Line {number} is a page of its own." for number in range(20)]
     (file := tmp_path / "part.txt").write_text("\r\n".join([*pages[:5], "", *pages[5:]]), newline="")
-    assert "corpus.lines: true" in list_shards(Reading(path=file)).notes[0] and len(texts(file)) == 1
-    assert not list_shards(Reading(path=file, lines=True)).notes and texts(file, lines=True) == pages
+    assert "corpus.lines: true" in list_shards(ReaderSettings(path=file)).notes[0] and len(texts(file)) == 1
+    assert not list_shards(ReaderSettings(path=file, lines=True)).notes and texts(file, lines=True) == pages
     assert (exported(config, file, lines=True) / "keep_ids.txt").read_text().split()[4:6] == [
         "part.txt:5",
         "part.txt:7",
     ]
     file.write_text("\n\n".join(pages))
-    assert not list_shards(Reading(path=file)).notes
+    assert not list_shards(ReaderSettings(path=file)).notes
     file.write_text("a line\n" * 50_000)
     assert [len(batch) for batch in batches(file, lines=True)] == [20_000, 20_000, 10_000]
 

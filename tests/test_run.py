@@ -9,7 +9,7 @@ from samples import read_jsonl, write_jsonl
 
 import keepline
 from keepline import InputError, TrialsFailed
-from keepline.filtering.tables.shard_table import Columns
+from keepline.filtering.tables.shard_table import TableColumns
 from keepline.sweep.config.loading import load_config
 from keepline.sweep.execution import worker
 from keepline.sweep.study.store import locked_study
@@ -136,7 +136,7 @@ def test_overlap_is_kept_out_of_training_and_a_split_of_the_corpus_is_named(runn
     outcome = keepline.run(runnable, f"eval.speeches={target}")
     assert "looks like a split of the corpus" in " ".join(outcome.summary)
 
-    assert Columns(outcome.plan.scored.views[0]).overlapping[:5].tolist() == [True] * 5
+    assert TableColumns(outcome.plan.scored.shard_tables[0]).overlapping[:5].tolist() == [True] * 5
     assert 5 <= outcome.plan.scored.counts["overlap"] < 12
 
 

@@ -61,7 +61,7 @@ def test_a_corpus_at_a_url_is_rescored_when_it_changes(config, web, etags):
         web.files["/a.jsonl"] = json.dumps({"text": "some words", "q": score}).encode()
         plan = keepline.plan(config)
         assert scores_of(plan).tolist() == [score]
-        tables.append(plan.scored.views[0].scores["q"])
+        tables.append(plan.scored.shard_tables[0].scores["q"])
     assert tables[0] != tables[1] == tables[2]
 
 
@@ -145,7 +145,7 @@ def rescored(config, tmp_path):
     def plan(files, folder=tmp_path):
         write(folder, files)
         found = keepline.plan(config | {"filter": {"score": {"python": f"{folder}/mine.py:score"}, "keep": "above"}})
-        return scores_of(found).tolist(), found.scored.views[0].scores["python"].parent.name
+        return scores_of(found).tolist(), found.scored.shard_tables[0].scores["python"].parent.name
 
     return plan
 

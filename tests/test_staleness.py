@@ -6,7 +6,7 @@ from samples import read_jsonl, snapshot, write_jsonl
 
 import keepline
 from keepline import InputError, locks
-from keepline.files import place
+from keepline.files import to_path
 from keepline.sweep.config.loading import load_config
 from keepline.sweep.study.store import locked_study
 
@@ -67,7 +67,7 @@ def test_two_studies_take_turns_at_one_storage(config, tmp_path, remote, request
 
 
 def test_the_remote_lock_of_a_killed_command_lapses(s3, tmp_path, monkeypatch):
-    folder = place("s3://bucket/a")
+    folder = to_path("s3://bucket/a")
     with locks.locked(folder, tmp_path):
         left = (folder / locks.LOCK).read_bytes()
     for home, lapses in ((tmp_path, 120), (tmp_path / "other", 0)):

@@ -17,7 +17,7 @@ from keepline.trainers.model import attend
 from keepline.trainers.optimizers import Muon
 from keepline.trainers.recipe import Recipe
 from keepline.trainers.shapes import GRID, Shape
-from keepline.trainers.stream import Feed, Pool, Stream
+from keepline.trainers.stream import Feed, StagedText, Stream
 from keepline.trainers.tasks import Example, FinetuneTask, TextTask
 
 SHAPE = Shape(32, 1, 64)
@@ -28,13 +28,15 @@ def numbered_pool(lengths, keep=slice(None), families=None):
     """Every token is its own position, so what was read can be traced."""
     lengths, keys = np.array(lengths), np.arange(len(lengths), dtype=np.uint64)
     starts, families = np.cumsum(lengths) - lengths, keys if families is None else np.array(families, np.uint64)
-    return Pool(np.arange(lengths.sum(), dtype=np.uint16), starts[keep], lengths[keep], keys[keep], families[keep])
+    return StagedText(
+        np.arange(lengths.sum(), dtype=np.uint16), starts[keep], lengths[keep], keys[keep], families[keep]
+    )
 
 
 def counting_feed(tokens=16_384):
     """Text in which each token follows from the one before."""
     pool = numbered_pool([500] * 20)
-    pool = Pool(pool.tokens * 7 % 61, pool.starts, pool.lengths, pool.keys, pool.families)
+    pool = StagedText(pool.tokens * 7 % 61, pool.starts, pool.lengths, pool.keys, pool.families)
     return Feed([(Stream(pool, 8000, 256, 0), tokens)])
 
 

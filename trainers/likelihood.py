@@ -23,14 +23,14 @@ def score_text(model: Transformer, task: TextTask, hardware: Hardware) -> Metric
     end = model.shape.end_token
     tokens = torch.from_numpy(task.tokens.astype(np.int64))
     tokens = torch.cat([tokens, tokens.new_full((-len(tokens) % model.context,), end)])
-    problem = objectives.pose(tokens, model.shape, model.context, model.causal, MASK_SEED)
+    batch = objectives.make_batch(tokens, model.shape, model.context, model.causal, MASK_SEED)
     nats = 0.0
-    for part in objectives.split(problem, max(1, hardware.micro_tokens // 2 // model.context), hardware.device):
+    for part in objectives.split(batch, max(1, hardware.micro_tokens // 2 // model.context), hardware.device):
         logits = model.head(part.select(model(part.inputs)))
         nats += float(
             torch.nn.functional.cross_entropy(logits, part.targets.flatten(), ignore_index=end, reduction="sum")
         )
-    scored_share = int((problem.targets != end).sum()) / int((tokens != end).sum())
+    scored_share = int((batch.targets != end).sum()) / int((tokens != end).sum())
     return {"bits_per_byte": nats / scored_share / math.log(2) / task.text_bytes}
 
 

@@ -55,13 +55,13 @@ def _choose_forward(hardware: Hardware, tokens: int) -> Forward:
     return _forward
 
 
-def _backward(model: Transformer, forward: Forward, problem: objectives.Problem, hardware: Hardware) -> Tensor:
+def _backward(model: Transformer, forward: Forward, posed: objectives.Batch, hardware: Hardware) -> Tensor:
     """Leave the gradient of the mean loss on the model, and return that loss."""
-    count = problem.targets.numel()
+    count = posed.targets.numel()
     head = model.head.weight.detach().to(hardware.dtype)
     loss = torch.zeros((), device=hardware.device)
     head_gradient = torch.zeros_like(model.head.weight)
-    for part in objectives.split(problem, max(1, hardware.micro_tokens // model.context), hardware.device):
+    for part in objectives.split(posed, max(1, hardware.micro_tokens // model.context), hardware.device):
         with hardware.autocast():
             hidden = part.select(forward(model, part.inputs)).to(hardware.dtype)
         part_loss, for_hidden, for_head = head_gradients(hidden.detach(), head, part.targets.flatten())
@@ -104,8 +104,8 @@ def train(
     saved_at = time.monotonic()
     while done < steps:
         tokens = torch.from_numpy(feed.read(done * batch, batch).astype(np.int64))
-        problem = objectives.pose(tokens, shape, model.context, model.causal, seed * 1_000_003 + done)
-        losses[done] = _backward(model, forward, problem, hardware)
+        posed = objectives.make_batch(tokens, shape, model.context, model.causal, seed * 1_000_003 + done)
+        losses[done] = _backward(model, forward, posed, hardware)
         for group, peak in zip(groups, peaks, strict=True):
             group["lr"] = peak * schedule((done + 0.5) / steps)
         for optimizer in optimizers:

@@ -1,6 +1,6 @@
 """The order in which a trial meets its text.
 
-A pool's documents are cut into spans. Every span has seeded keys that depend on its content
+The documents are cut into spans. Every span has seeded keys that depend on its content
 alone, so arms that share a span choose it together and meet it at the same point of the run.
 """
 
@@ -18,8 +18,8 @@ Positions = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Pool:
-    """Tokenised documents. Near-duplicates share a `family`, so a shrunken pool keeps them together."""
+class StagedText:
+    """Tokenised documents. Near-duplicates share a `family`, so a small draw keeps them together."""
 
     tokens: NDArray[np.uint16]
     starts: Positions
@@ -28,7 +28,7 @@ class Pool:
     families: Keys
 
     @classmethod
-    def open(cls, folder: Path) -> "Pool":
+    def open(cls, folder: Path) -> "StagedText":
         with np.load(folder / "documents.npz") as index:
             return cls(np.memmap(folder / "tokens.bin", dtype="<u2", mode="r"), **index)
 
@@ -47,28 +47,28 @@ def _first(order: Positions, lengths: Positions, tokens: float) -> Positions:
 
 
 class Stream:
-    """`unique_tokens` of a pool, repeated for as long as it is read, in a new order each epoch.
+    """`unique_tokens` of a staged text, repeated for as long as it is read, in a new order each epoch.
 
-    `met_share` is the share of the pool that the real run would meet. Drawing that share first, and
+    `met_share` is the share of it that the real run would meet. Drawing that share first, and
     whole families from it, gives a short run the same rate of near-duplicates as the real one.
     """
 
-    def __init__(self, pool: Pool, unique_tokens: int, span: int, seed: int, met_share: float = 1.0) -> None:
-        if unique_tokens > pool.lengths.sum():
-            raise ValueError(f"the pool holds {pool.lengths.sum()} tokens, and {unique_tokens} are needed")
-        counts = -(-pool.lengths // span)
+    def __init__(self, text: StagedText, unique_tokens: int, span: int, seed: int, met_share: float = 1.0) -> None:
+        if unique_tokens > text.lengths.sum():
+            raise ValueError(f"the text holds {text.lengths.sum()} tokens, and {unique_tokens} are needed")
+        counts = -(-text.lengths // span)
         document = np.repeat(np.arange(len(counts)), counts)
         piece = np.arange(len(document)) - np.repeat(np.cumsum(counts) - counts, counts)
-        lengths = np.minimum(span, pool.lengths[document] - piece * span)
-        keys = _mix(_mix(pool.keys[document], piece), seed)
-        families = _mix(_mix(~pool.families[document], piece), seed)
+        lengths = np.minimum(span, text.lengths[document] - piece * span)
+        keys = _mix(_mix(text.keys[document], piece), seed)
+        families = _mix(_mix(~text.families[document], piece), seed)
 
         met = _first(np.argsort(keys), lengths, max(unique_tokens, met_share * lengths.sum()))
         chosen = _first(met[np.argsort(families[met], kind="stable")], lengths, unique_tokens)
         self.unique_tokens = unique_tokens
-        self._tokens = pool.tokens
+        self._tokens = text.tokens
         self._keys = keys[chosen]
-        self._starts = pool.starts[document[chosen]] + piece[chosen] * span
+        self._starts = text.starts[document[chosen]] + piece[chosen] * span
         self._lengths = lengths[chosen]
         self._lengths[-1] -= self._lengths.sum() - unique_tokens
         self._shuffle(0)

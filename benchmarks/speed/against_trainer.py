@@ -24,7 +24,7 @@ def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
     import keepline
     from keepline.filtering.text.encoders import load_encoder
     from keepline.filtering.text.tokenizer_files import shrink
-    from keepline.filtering.writers.staging import PoolOrder, stage
+    from keepline.filtering.writers.staging import StagingOrder, stage
     from keepline.rules import Rule, Tier
     from keepline.sweep.config.settings import EvalSettings
     from keepline.sweep.evaluations.sets import load_evaluation
@@ -32,8 +32,10 @@ def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
 
     config = {"out": work, "corpus": {"path": data / "web" / "c4.jsonl.gz"}, "budget": {"flops": 1e12}}
     scored = keepline.plan(config, "audit.documents=0", "tokenizer.vocab_size=4096").scored
-    order = PoolOrder(Rule(), Tier.KEPT, 1, shrink(scored.tokenizer, shape.vocab - 2), shape.end_token, work / "pool")
-    stage(scored.corpus, scored.views, [order])
+    order = StagingOrder(
+        Rule(), Tier.KEPT, 1, shrink(scored.tokenizer, shape.vocab - 2), shape.end_token, work / "pool"
+    )
+    stage(scored.corpus, scored.shard_tables, [order])
     news = load_evaluation("news", EvalSettings(path=str(data / "eval" / "bbc_news.jsonl.gz")))
     texts = [item["text"] for item in news.items[:100]]
     tokens, _ = load_encoder(order.tokenizer).encode_ended(texts, shape.end_token, np.uint16)
@@ -50,10 +52,10 @@ class Contest:
     def feed(self, wanted: float) -> object:
         from keepline.sweep.method.ladder import Rung
         from keepline.trainers.recipe import Recipe
-        from keepline.trainers.stream import Feed, Pool, Stream
+        from keepline.trainers.stream import Feed, StagedText, Stream
 
         tokens = Rung.of(self.shape, wanted, Recipe()).tokens
-        return Feed([(Stream(Pool.open(self.pool), tokens, 256, seed=0), tokens)])
+        return Feed([(Stream(StagedText.open(self.pool), tokens, 256, seed=0), tokens)])
 
     def theirs(self, rate: float) -> tuple[float, float]:
         from keepline.trainers.recipe import Recipe

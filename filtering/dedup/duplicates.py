@@ -16,8 +16,8 @@ from keepline.files import read_array, write_array
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup.repeats import Keyed, find_repeats
 from keepline.filtering.readers.documents import Batch, read_documents
-from keepline.filtering.readers.shard_splits import Lane, fill
-from keepline.filtering.tables.shard_table import CUT_FIELDS, Columns, View, without
+from keepline.filtering.readers.shard_splits import ShardSplit, fill
+from keepline.filtering.tables.shard_table import EXCISION_FIELDS, ShardTable, TableColumns, without
 from keepline.filtering.text.encoders import load_encoder
 from keepline.filtering.text.ngrams import Words, matching_words, scramble, shingles
 from keepline.rules import Cut, Rule, Tier
@@ -46,7 +46,7 @@ class Preference:
             return cls(cut, higher_is_better, fixed)
         return cls(replace(cut, low=None, high=None), cut.high is None, fixed)
 
-    def order(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+    def order(self, columns: TableColumns) -> tuple[np.ndarray, np.ndarray]:
         """Each record's tier and its rank within that; lower is better."""
         tiers = columns.tiers(Rule(self.cut, "none", self.fixed))
         tiers[columns.overlapping] += len(Tier)
@@ -56,8 +56,8 @@ class Preference:
         return tiers, ranks
 
 
-def _exact_keys(preference: Preference, view: View, lane: Lane) -> Iterator[Keyed]:
-    columns = Columns(view)
+def _exact_keys(preference: Preference, shard_table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
+    columns = TableColumns(shard_table)
     source_ids, names = columns.sources
     sources = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in names], np.uint64)[source_ids]
     rows = np.flatnonzero(columns.get("status") == 0)
@@ -65,20 +65,22 @@ def _exact_keys(preference: Preference, view: View, lane: Lane) -> Iterator[Keye
     yield Keyed._make([*(column[rows] for column in entries), rows])
 
 
-def _distinct_words(columns: Columns, lane: Lane, exact: bool) -> Iterator[tuple[Batch, np.ndarray, Words]]:
+def _distinct_words(
+    columns: TableColumns, shard_split: ShardSplit, exact: bool
+) -> Iterator[tuple[Batch, np.ndarray, Words]]:
     """For each batch, the rows that exact deduplication left, and their words."""
     distinct = columns.tiers(_EXACT) == Tier.KEPT
-    for batch in read_documents(columns.view.shard, columns.view.reading, (), lane):
+    for batch in read_documents(columns.shard_table.shard, columns.shard_table.reading, (), shard_split):
         chosen = distinct[batch.rows]
         yield batch, batch.start + np.flatnonzero(chosen), matching_words(list(compress(batch.texts, chosen)), exact)
 
 
-def _band_keys(preference: Preference, view: View, lane: Lane) -> Iterator[Keyed]:
+def _band_keys(preference: Preference, shard_table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
     from rensa import RMinHash
 
-    columns = Columns(view)
+    columns = TableColumns(shard_table)
     (tiers, ranks), hashes = preference.order(columns), columns.get("hash_high")
-    for _, rows, words in _distinct_words(columns, lane, exact=False):
+    for _, rows, words in _distinct_words(columns, shard_split, exact=False):
         flat, offsets = shingles(words)
         long_enough = np.diff(offsets) > 0
         if not long_enough.any():
@@ -92,10 +94,10 @@ def _band_keys(preference: Preference, view: View, lane: Lane) -> Iterator[Keyed
         yield Keyed(keys.ravel(), np.zeros(len(rows), np.uint64), tiers[rows], ranks[rows], hashes[rows], rows)
 
 
-def _window_keys(preference: Preference, view: View, lane: Lane) -> Iterator[Keyed]:
-    columns = Columns(view)
+def _window_keys(preference: Preference, shard_table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
+    columns = TableColumns(shard_table)
     (tiers, ranks), hashes = preference.order(columns), columns.get("hash_high")
-    for _, rows, words in _distinct_words(columns, lane, exact=True):
+    for _, rows, words in _distinct_words(columns, shard_split, exact=True):
         keys, first = words.ngrams(SUBSTRING_WORDS)
         owner = words.documents[first]
         within, rows = first - (np.cumsum(words.counts) - words.counts)[owner], rows[owner]
@@ -103,13 +105,15 @@ def _window_keys(preference: Preference, view: View, lane: Lane) -> Iterator[Key
         yield Keyed(scramble(keys), words.hashes[first], tiers[rows], ranks[rows], hashes[rows], places)
 
 
-def _cut_windows(tokenizer: str, task: tuple[View, Path], lane: Lane, targets: dict[str, Path]) -> None:
+def _excise_windows(
+    tokenizer: str, task: tuple[ShardTable, Path], shard_split: ShardSplit, targets: dict[str, Path]
+) -> None:
     """Merge a shard's repeated windows into byte ranges, and count the tokens that are left around them."""
-    view, repeats = task
+    shard_table, repeats = task
     places = read_array(repeats)
     place_rows = places >> _WORD_BITS
-    cuts = []
-    for batch, rows, words in _distinct_words(Columns(view), lane, exact=True):
+    excisions = []
+    for batch, rows, words in _distinct_words(TableColumns(shard_table), shard_split, exact=True):
         first_word, window_ends = np.cumsum(words.counts) - words.counts, words.lasts(SUBSTRING_WORDS)
         firsts, lasts = np.searchsorted(place_rows, [rows, rows + 1])
         edited, lefts = [], []
@@ -124,34 +128,39 @@ def _cut_windows(tokenizer: str, task: tuple[View, Path], lane: Lane, targets: d
             edited.append((row, ranges))
             lefts.append(left if left.strip() else "")
         for (row, ranges), tokens in zip(edited, load_encoder(tokenizer).encode(lefts)[1], strict=True):
-            cuts += [(row, start, end, tokens) for start, end in ranges]
-    write_array(targets["cuts"], np.array(cuts, CUT_FIELDS))
+            excisions += [(row, start, end, tokens) for start, end in ranges]
+    write_array(targets["cuts"], np.array(excisions, EXCISION_FIELDS))
 
 
-def _join_cuts(target: Path, parts: list[Path]) -> None:
+def _join_excisions(target: Path, parts: list[Path]) -> None:
     write_array(target, np.sort(np.concatenate(list(map(read_array, parts))), order=["row", "start"]))
 
 
-def _size(view: View) -> tuple[int, int]:
-    columns = Columns(view)
+def _size(shard_table: ShardTable) -> tuple[int, int]:
+    columns = TableColumns(shard_table)
     return len(columns), int(columns.get("chars").sum())
 
 
 def deduplicate(
-    corpus: Corpus, views: Sequence[View], kind: str, preference: Preference, tokenizer: str, folder: Path
+    corpus: Corpus, shard_tables: Sequence[ShardTable], kind: str, preference: Preference, tokenizer: str, folder: Path
 ) -> None:
     """Fill `folder` with the tables of one kind of deduplication. The other kinds build on the exact one."""
     workers, shards = corpus.workers, corpus.shards
-    records, chars = corpus.remembered(
-        f"size-{folder.name}", lambda: np.sum(list(workers.map(_size, views)), 0).tolist()
+    records, chars = corpus.cached(
+        f"size-{folder.name}", lambda: np.sum(list(workers.map(_size, shard_tables)), 0).tolist()
     )
-    find_repeats(partial(_exact_keys, preference), views, records, folder / "exact", workers)
+    find_repeats(partial(_exact_keys, preference), shard_tables, records, folder / "exact", workers)
     if kind == "exact":
         return
-    views = [replace(view, duplicates={repr(_EXACT): folder}) for view in views]
+    shard_tables = [replace(shard_table, duplicates={repr(_EXACT): folder}) for shard_table in shard_tables]
     if kind == "near":
-        find_repeats(partial(_band_keys, preference), views, records * BANDS, folder / "near", workers, shards)
+        find_repeats(partial(_band_keys, preference), shard_tables, records * BANDS, folder / "near", workers, shards)
         return
-    windows = find_repeats(partial(_window_keys, preference), views, chars // 5, folder / "windows", workers, shards)
-    tasks, cuts = list(zip(views, windows, strict=True)), [{"cuts": folder / kind / path.name} for path in windows]
-    fill(workers, partial(_cut_windows, tokenizer), _join_cuts, shards, tasks, cuts)
+    windows = find_repeats(
+        partial(_window_keys, preference), shard_tables, chars // 5, folder / "windows", workers, shards
+    )
+    tasks, excisions = (
+        list(zip(shard_tables, windows, strict=True)),
+        [{"cuts": folder / kind / path.name} for path in windows],
+    )
+    fill(workers, partial(_excise_windows, tokenizer), _join_excisions, shards, tasks, excisions)

@@ -15,8 +15,8 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup.item_index import Guarded, ItemIndex, item_runs
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.readers.documents import read_documents
-from keepline.filtering.readers.settings import Reading
-from keepline.filtering.readers.shard_splits import Lane, fill
+from keepline.filtering.readers.settings import ReaderSettings
+from keepline.filtering.readers.shard_splits import ShardSplit, fill
 from keepline.filtering.tables.scoring import content_hashes
 from keepline.filtering.tables.shard_table import Overlap
 from keepline.filtering.text.ngrams import Hashes, matching_words
@@ -35,9 +35,9 @@ def _join(target: Path, parts: list[Path]) -> None:
     write_array(target, np.concatenate(list(map(read_array, parts))))
 
 
-def _scan(reading: Reading, shard: Shard, lane: Lane, targets: dict[str, Path]) -> None:
+def _scan(reading: ReaderSettings, shard: Shard, shard_split: ShardSplit, targets: dict[str, Path]) -> None:
     found = {key: [np.empty(0, _MATCH)] for key in targets}
-    for batch in read_documents(shard, reading, (), lane):
+    for batch in read_documents(shard, reading, (), shard_split):
         words = matching_words(batch.texts)
         for key, target in targets.items():
             if shared := _index(target.with_name("index.npz")).shared_with(words):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from keepline.files import atomic, atomic_file, readable, reading_back, remove, write_array
 from keepline.filtering.formats.base import Shard
-from keepline.filtering.readers.shard_splits import WHOLE, Lane, call, fill
+from keepline.filtering.readers.shard_splits import WHOLE, ShardSplit, call, fill
 from keepline.workers import Workers
 
 PARTITION_ROWS = 2_000_000  # chosen: a process holds one partition in memory
@@ -33,7 +33,7 @@ class Keyed(NamedTuple):
     place: NDArray[np.int64]
 
 
-Emit = Callable[[Any, Lane], Iterable[Keyed]]
+Emit = Callable[[Any, ShardSplit], Iterable[Keyed]]
 
 
 def _write_groups(path: Path, chunks: Iterable[tuple[np.ndarray, Sequence[np.ndarray]]], groups: int) -> None:
@@ -56,8 +56,10 @@ def _read_group(path: Path, group: int, groups: int) -> list[list[np.ndarray]]:
     return [[column.to_numpy() for column in batch.columns] for batch in batches]
 
 
-def _scatter(emit: Emit, partitions: int, item: Any, lane: Lane, targets: dict[str, Path]) -> None:
-    _write_groups(targets["keys"], ((one.key % np.uint64(partitions), one) for one in emit(item, lane)), partitions)
+def _scatter(emit: Emit, partitions: int, item: Any, shard_split: ShardSplit, targets: dict[str, Path]) -> None:
+    _write_groups(
+        targets["keys"], ((one.key % np.uint64(partitions), one) for one in emit(item, shard_split)), partitions
+    )
 
 
 def _join(target: Path, parts: list[Path]) -> None:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from keepline.errors import InputError
 from keepline.filtering.formats import FORMATS
 from keepline.filtering.formats.base import CORRUPT, Block, Broken, Record, Shard, Wanted
-from keepline.filtering.readers.settings import Reading
-from keepline.filtering.readers.shard_splits import WHOLE, Lane
+from keepline.filtering.readers.settings import ReaderSettings
+from keepline.filtering.readers.shard_splits import WHOLE, ShardSplit
 from keepline.filtering.records.fields import ABSENT, column, label, leaves, lookup
 from keepline.filtering.records.partitions import partition_of
 from keepline.filtering.records.pieces import encodable, joined
@@ -38,7 +38,7 @@ class Batch:
     texts: list[str]
     encoded: list[bytes]
     status: NDArray[np.int8]
-    reading: Reading
+    reading: ReaderSettings
     # Token ids and counts by tokenizer file: the counting tokenizer is often the scoring one too.
     encodings: dict[str, tuple[NDArray[np.uint32], NDArray[np.int64]]] = field(default_factory=dict)
 
@@ -69,7 +69,7 @@ class Batch:
         self.set_aside(index, Status.BROKEN)
 
 
-def batch_of(shard: Shard, start: int, block: Block, reading: Reading) -> Batch:
+def batch_of(shard: Shard, start: int, block: Block, reading: ReaderSettings) -> Batch:
     name = reading.text_field
     records = [record if isinstance(record, dict) else {} for record in block.records]
     texts = column(records, name)
@@ -122,9 +122,9 @@ def _check_empty(shard: Shard, text_field: str) -> None:
 
 
 def read_documents(
-    shard: Shard, reading: Reading, fields: Iterable[str] | None = None, lane: Lane = WHOLE
+    shard: Shard, reading: ReaderSettings, fields: Iterable[str] | None = None, shard_split: ShardSplit = WHOLE
 ) -> Iterator[Batch]:
-    """The records of a shard or its lane, in order. `fields` names what is needed besides the text; None is all."""
+    """The records of a shard or of one split of it, in order. `fields` names what is needed besides the text; None is all."""
     named = (reading.text_field, reading.source_field or reading.text_field)
     wanted = Wanted(reading.text_field, None if fields is None else (*named, *fields))
     has_text = False
@@ -132,7 +132,7 @@ def read_documents(
         if not has_text:
             records = [record for record in block.records if isinstance(record, dict)]
             has_text = any(lookup(record, reading.text_field) is not ABSENT for record in records)
-        if index % lane.of == lane.number:
+        if index % shard_split.of == shard_split.number:
             yield batch_of(shard, start, block, reading)
     if not has_text:
         _check_empty(shard, reading.text_field)

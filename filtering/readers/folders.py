@@ -12,7 +12,7 @@ from keepline.filtering.formats import FORMATS, plain
 from keepline.filtering.formats.base import CORRUPT, open_bytes, split_name
 from keepline.filtering.readers.held_out import held_out
 from keepline.filtering.readers.locations import DANGLING, File, Found, is_hidden
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 
 STUDY_MARK = "study.json"
 # What Dolma and RedPajama keep beside `documents`.
@@ -81,7 +81,7 @@ def _caches(data: Files, root: str) -> dict[str, str]:
     }
 
 
-def _side_tables(data: Files, reading: Reading) -> dict[str, str]:
+def _side_tables(data: Files, reading: ReaderSettings) -> dict[str, str]:
     """Statistics and manifests: uncompressed tables of another format than most of the data, without the text."""
     sizes = Counter[str]()
     for file in data.values():
@@ -97,7 +97,7 @@ def _side_tables(data: Files, reading: Reading) -> dict[str, str]:
     return {path: f"a table without {reading.text_field!r}" for path in tables if lacks_text(data[path])}
 
 
-def sort_out(found: Found, reading: Reading) -> tuple[list[File], dict[str, str]]:
+def sort_out(found: Found, reading: ReaderSettings) -> tuple[list[File], dict[str, str]]:
     """The data files, and for each other file or whole folder, by its URL, why it is passed over."""
     if found.single:
         return [file for file in found.files if file.kind in FORMATS], {}

@@ -11,8 +11,8 @@ from keepline.errors import InputError
 from keepline.files import digest
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.readers.documents import read_documents
-from keepline.filtering.readers.settings import Reading
-from keepline.filtering.readers.shard_splits import Lane, scan_lanes
+from keepline.filtering.readers.settings import ReaderSettings
+from keepline.filtering.readers.shard_splits import ShardSplit, scan_splits
 from keepline.filtering.readers.shards import Listing
 from keepline.workers import Workers
 
@@ -44,16 +44,16 @@ class Lowest:
             self._room += len(self.texts.pop(-heapq.heappop(self._heap)))
 
 
-def _check_sources(count: int, reading: Reading) -> None:
+def _check_sources(count: int, reading: ReaderSettings) -> None:
     if count > MAX_FITTED_SOURCES:
         raise InputError(f"{reading.source_field!r} has over {MAX_FITTED_SOURCES} values, too many to fit one by one")
 
 
 def _shard_sample(
-    reading: Reading, chars: int, seed: int, by_source: bool, shard: Shard, lane: Lane
+    reading: ReaderSettings, chars: int, seed: int, by_source: bool, shard: Shard, shard_split: ShardSplit
 ) -> dict[str, dict[int, str]]:
     samples: dict[str, Lowest] = defaultdict(partial(Lowest, chars))
-    for batch in read_documents(shard, reading, (), lane):
+    for batch in read_documents(shard, reading, (), shard_split):
         groups = batch.sources if by_source else [""] * len(batch)
         for text, encoded, group in zip(batch.texts, batch.encoded, groups, strict=True):
             if text:
@@ -73,12 +73,12 @@ def shards_to_sample(shards: Sequence[Shard]) -> list[int]:
 
 
 def sample_texts(
-    listing: Listing, reading: Reading, chars: int, workers: Workers, seed: int = 0, by_source: bool = False
+    listing: Listing, reading: ReaderSettings, chars: int, workers: Workers, seed: int = 0, by_source: bool = False
 ) -> dict[str, list[str]]:
     """About `chars` characters of excerpts: from each source, or from all of them under the key ""."""
     shards = [listing.shards[index] for index in shards_to_sample(listing.shards)]
     samples: dict[str, Lowest] = defaultdict(partial(Lowest, chars))
-    for part in scan_lanes(workers, partial(_shard_sample, reading, chars, seed, by_source), shards, shards):
+    for part in scan_splits(workers, partial(_shard_sample, reading, chars, seed, by_source), shards, shards):
         for group, texts in part.items():
             for key, text in texts.items():
                 samples[group].offer(key, text)

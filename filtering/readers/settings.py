@@ -12,7 +12,7 @@ from pydantic import (
 from keepline.settings import Locations, Settings, as_list
 
 
-class Reading(Settings):
+class ReaderSettings(Settings):
     """Which files hold a body of text, and which fields of their records matter."""
 
     path: Locations
@@ -27,7 +27,7 @@ class Reading(Settings):
     @model_serializer(mode="wrap")
     def _as_released(self, dump: Callable[[Any], dict[str, Any]]) -> Any:
         """Later settings show only where they are set, so that earlier studies keep their keys and MLflow runs."""
-        fields = Reading.model_fields
+        fields = ReaderSettings.model_fields
         unset = [name for name in ("lines", "columns", "quoted") if getattr(self, name) is fields[name].default]
         return {name: value for name, value in dump(self).items() if name not in unset}
 

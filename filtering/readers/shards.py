@@ -14,7 +14,7 @@ from keepline.filtering.formats.base import Shard
 from keepline.filtering.readers.fingerprints import fingerprints
 from keepline.filtering.readers.folders import is_plain, sort_out
 from keepline.filtering.readers.locations import File, Found, expand
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.records.partitions import is_partition, partition_of
 from keepline.settings import is_hub_dataset
 from keepline.workers import Workers
@@ -37,7 +37,7 @@ class Listing:
         return sum(shard.size for shard in self.shards)
 
 
-def _files_at(location: str, found: Found, reading: Reading) -> tuple[list[File], dict[str, str]]:
+def _files_at(location: str, found: Found, reading: ReaderSettings) -> tuple[list[File], dict[str, str]]:
     if not found.files:
         raise InputError(
             f"no file at {location}. Relative paths start at the config file; a Hugging Face dataset is hf:owner/name"
@@ -122,7 +122,7 @@ def _matched(locations: Sequence[str], files: Sequence[File]) -> set[Hashable]:
     return {file.identity for location in near for file in expand(location).files}
 
 
-def _shards(named: Sequence[tuple[File, str]], reading: Reading) -> list[Shard]:
+def _shards(named: Sequence[tuple[File, str]], reading: ReaderSettings) -> list[Shard]:
     shards, texts = [], []
     for file, name in named:
         shard = Shard((file.url,), (name,), file.kind, file.size)
@@ -140,14 +140,14 @@ def _shards(named: Sequence[tuple[File, str]], reading: Reading) -> list[Shard]:
     return shards
 
 
-def _notes(files: Sequence[File], reading: Reading) -> tuple[str, ...]:
+def _notes(files: Sequence[File], reading: ReaderSettings) -> tuple[str, ...]:
     texts = [file for file in files if is_plain(file) and file.kind != ".md" and not reading.lines]
     if not plain.look_like_lines([file.url for file in texts], sum(file.size for file in texts)):
         return ()
     return (f"Each text file is read as one document, though it has many lines. {plain.LINES_ADVICE}.",)
 
 
-def list_shards(reading: Reading, leave_out: Sequence[str] = ()) -> Listing:
+def list_shards(reading: ReaderSettings, leave_out: Sequence[str] = ()) -> Listing:
     """Shards in name order, not yet fingerprinted. Files that the locations `leave_out` match are passed over."""
     streamed: list[Shard] = []
     roots: dict[File, str] = {}

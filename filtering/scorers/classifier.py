@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 
 from keepline.errors import InputError
-from keepline.files import digest, place, read_array, write_array
+from keepline.files import digest, read_array, to_path, write_array
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.scorers.base import TextScorer
 from keepline.filtering.text.ngrams import split_words
 from keepline.settings import shorthand
@@ -47,7 +47,7 @@ def fit(reference: list[str], pool: list[str]) -> Any:
 
 @lru_cache(2)
 def _weights(path: str) -> np.ndarray:
-    return read_array(place(path))
+    return read_array(to_path(path))
 
 
 class Classifier(TextScorer):
@@ -59,7 +59,7 @@ class Classifier(TextScorer):
     keep: ClassVar[str | None] = "above"
     main_setting: ClassVar[str] = "reference"
 
-    reference: Annotated[Reading, shorthand("path")]
+    reference: Annotated[ReaderSettings, shorthand("path")]
     whole_documents: bool | None = None
 
     _file: str = ""

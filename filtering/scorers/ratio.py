@@ -28,7 +28,7 @@ def _words(text: str, encoded: bytes, unusual: set[str]) -> tuple[bytes, np.ndar
     return spaced, edges[::2], edges[1::2]
 
 
-class Losses:
+class TokenizerCoverage:
     """What a tokenizer fails to spell out, which would otherwise make the worst text look best.
 
     An unknown token counts once for each character that it hides. Characters that the tokenizer
@@ -89,19 +89,19 @@ class Losses:
         return sum(max(0, end - start - 1) for start, end in spans)
 
 
-_losses = lru_cache(16)(Losses)
+_coverage = lru_cache(16)(TokenizerCoverage)
 
 
 def _ratios(path: str, texts: list[str], encoded: list[bytes], known: Encoded | None = None) -> Scores:
-    losses = _losses(path)
+    coverage = _coverage(path)
     chars = np.fromiter(map(len, texts), np.int64, len(texts))
     ids, tokens = known or load_encoder(path).encode(texts, encoded)
-    if losses.lossless:
+    if coverage.lossless:
         return tokens / np.maximum(chars, 1)
     counted = tokens.copy()
-    for index in losses.holding_unknowns(ids, tokens):
-        counted[index] += losses.hidden(texts[index], encoded[index])
-    chars -= np.fromiter(map(losses.deleted, texts, encoded), np.int64, len(texts))
+    for index in coverage.holding_unknowns(ids, tokens):
+        counted[index] += coverage.hidden(texts[index], encoded[index])
+    chars -= np.fromiter(map(coverage.deleted, texts, encoded), np.int64, len(texts))
     return np.where((chars > 0) & (counted > 0), counted / np.maximum(chars, 1), 1.0)
 
 

@@ -10,7 +10,7 @@ from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.formats.base import Broken, Shard, Wanted
 from keepline.filtering.readers.documents import Batch, read_blocks
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shards import fingerprinted, list_shards
 from keepline.filtering.records.fields import ABSENT, column, label, lookup
 from keepline.filtering.scorers.base import Scorer, Scores
@@ -78,12 +78,12 @@ class SideFile(Scorer):
     spans: Spans = "auto"
 
     _sides: dict[tuple[str, ...], list[Shard]] = {}
-    _reading: Reading
+    _reading: ReaderSettings
 
     def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
         ready = self.model_copy()
         ready._sides, ready._reading = {}, corpus.reading
-        listing = list_shards(Reading(path=self.path, text_field="id"))
+        listing = list_shards(ReaderSettings(path=self.path, text_field="id"))
         # Each side file under every tail of its path.
         for side in fingerprinted(listing, corpus.cache, corpus.workers).shards:
             parts = _path_parts(side)

@@ -17,10 +17,10 @@ from keepline.files import atomic, digest, read_table
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.readers.documents import read_documents
 from keepline.filtering.readers.sampling import shards_to_sample
-from keepline.filtering.readers.shard_splits import Lane, scan_lanes
+from keepline.filtering.readers.shard_splits import ShardSplit, scan_splits
 from keepline.filtering.records.fields import label, lookup
 from keepline.filtering.tables.scoring import below_share
-from keepline.filtering.tables.shard_table import Columns, View
+from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 
 URL_FIELDS = ("url", "metadata.url", "meta.url")
 EXAMINED_CHARS, SHOWN_CHARS = 3000, 400
@@ -84,12 +84,18 @@ def _length(chars: int) -> str:
     return next((name for edge, name in edges.items() if chars < edge), "over 30k") + " characters"
 
 
-def _profile_shard(share: float, fields: Sequence[str], task: tuple[int, View], lane: Lane) -> list[dict[str, Any]]:
-    index, view = task
-    columns = Columns(view)
+def _profile_shard(
+    share: float, fields: Sequence[str], task: tuple[int, ShardTable], shard_split: ShardSplit
+) -> list[dict[str, Any]]:
+    index, shard_table = task
+    columns = TableColumns(shard_table)
     chosen = below_share(columns.get("hash_high"), share, _SALT) & (columns.get("status") == 0)
     rows = []
-    for batch in read_documents(view.shard, view.reading, (*URL_FIELDS, *fields), lane) if chosen.any() else ():
+    for batch in (
+        read_documents(shard_table.shard, shard_table.reading, (*URL_FIELDS, *fields), shard_split)
+        if chosen.any()
+        else ()
+    ):
         for at in np.flatnonzero(chosen[batch.rows]).tolist():
             text, record = batch.texts[at], batch.records[at]
             middle = _middle(text, EXAMINED_CHARS)
@@ -118,15 +124,15 @@ def _topics(documents: list[list[str]]) -> list[str | None]:
     return [names[row.argmax()] if row.any() else None for row in weights]
 
 
-def _usable(view: View) -> int:
-    return int((Columns(view).get("status") == 0).sum())
+def _usable(shard_table: ShardTable) -> int:
+    return int((TableColumns(shard_table).get("status") == 0).sum())
 
 
-def _build(corpus: Corpus, views: Sequence[View], documents: int, fields: Sequence[str]) -> pa.Table:
-    tasks = [(index, views[index]) for index in shards_to_sample(corpus.shards)]
-    usable = sum(corpus.workers.map(_usable, [view for _, view in tasks]))
+def _build(corpus: Corpus, shard_tables: Sequence[ShardTable], documents: int, fields: Sequence[str]) -> pa.Table:
+    tasks = [(index, shard_tables[index]) for index in shards_to_sample(corpus.shards)]
+    usable = sum(corpus.workers.map(_usable, [shard_table for _, shard_table in tasks]))
     task = partial(_profile_shard, min(1.0, documents / max(1, usable)), fields)
-    parts = scan_lanes(corpus.workers, task, [view.shard for _, view in tasks], tasks)
+    parts = scan_splits(corpus.workers, task, [shard_table.shard for _, shard_table in tasks], tasks)
     rows = sorted((row for part in parts for row in part), key=lambda row: (row["shard"], row["row"]))
     for field in fields:
         if not any(row[f"by:{field}"] for row in rows):
@@ -139,12 +145,12 @@ def _build(corpus: Corpus, views: Sequence[View], documents: int, fields: Sequen
     return pa.Table.from_pylist([row | {"by:topic": topic} for row, topic in zip(rows, topics, strict=True)])
 
 
-def profile(corpus: Corpus, views: Sequence[View], documents: int, fields: Sequence[str]) -> pa.Table:
+def profile(corpus: Corpus, shard_tables: Sequence[ShardTable], documents: int, fields: Sequence[str]) -> pa.Table:
     """A row for each sampled document, with its `shard` and `row`. Columns named `by:...` sort it into groups."""
     shards = [shard.fingerprint for shard in corpus.shards]
     key = digest(shards, corpus.reading.identity, corpus.document_share, corpus.seed, documents, fields, "py3langid")
     path = corpus.cache / "profiles" / f"{key}.parquet"
     if not path.exists():
         with atomic(path) as partial_path:
-            pq.write_table(_build(corpus, views, documents, fields), partial_path)
+            pq.write_table(_build(corpus, shard_tables, documents, fields), partial_path)
     return read_table(path)

@@ -15,8 +15,8 @@ from keepline.files import atomic, digest, readable
 from keepline.filtering.corpus import CACHE_VERSION, Corpus
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.readers.documents import Batch, Status, read_documents
-from keepline.filtering.readers.settings import Reading
-from keepline.filtering.readers.shard_splits import WHOLE, Lane, fill
+from keepline.filtering.readers.settings import ReaderSettings
+from keepline.filtering.readers.shard_splits import WHOLE, ShardSplit, fill
 from keepline.filtering.records.fields import column, label
 from keepline.filtering.scorers import Scorer, kind_of
 from keepline.filtering.tables.spot_check import current_edition
@@ -42,7 +42,7 @@ SCHEMA = pa.schema(
 class _Pass:
     """`tokenizer` is None in a pass that only hashes."""
 
-    reading: Reading
+    reading: ReaderSettings
     tokenizer: str | None
     scorers: Mapping[str, Scorer]
     document_share: float
@@ -109,20 +109,20 @@ def _table_writer(path: Path, group_rows: int) -> Iterator[Callable[[pa.Table], 
         flush()
 
 
-def _score_lane(job: _Pass, shard: Shard, lane: Lane, targets: dict[str, Path]) -> None:
-    """A lane's part has a row group for each block, by which the parts are put back in order."""
+def _score_split(job: _Pass, shard: Shard, shard_split: ShardSplit, targets: dict[str, Path]) -> None:
+    """A split's part has a row group for each block, by which the parts are put back in order."""
     needs = [job.scorers[name].fields() for name in targets]
     fields = None if None in needs else [job.reading.id_field, *(field for need in needs for field in need or ())]
     with ExitStack() as stack:
-        rows = GROUP_ROWS if lane == WHOLE else 1
+        rows = GROUP_ROWS if shard_split == WHOLE else 1
         writers = {name: stack.enter_context(_table_writer(path, rows)) for name, path in targets.items()}
         records = 0
-        for batch in read_documents(shard, job.reading, fields, lane):
+        for batch in read_documents(shard, job.reading, fields, shard_split):
             records += len(batch)
             for name, table in _score_batch(job, batch, list(targets)).items():
                 writers[name](table)
-        for name in targets if lane.number == 0 else ():
-            job.scorers[name].check_length(shard, records if lane == WHOLE else None)
+        for name in targets if shard_split.number == 0 else ():
+            job.scorers[name].check_length(shard, records if shard_split == WHOLE else None)
 
 
 def _join(target: Path, parts: list[Path]) -> None:
@@ -156,5 +156,5 @@ def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Sc
     tables = [{name: paths[name][index] for name in scorers} for index in range(len(corpus.shards))]
     job = _Pass(corpus.reading, tokenizer, scorers, corpus.document_share, corpus.seed)
     neural = any(scorer.neural for scorer in scorers.values())
-    fill(corpus.workers, partial(_score_lane, job), _join, corpus.shards, corpus.shards, tables, neural)
+    fill(corpus.workers, partial(_score_split, job), _join, corpus.shards, corpus.shards, tables, neural)
     return tables

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from keepline.files import read_array, readable, reading_back
 from keepline.filtering.formats.base import Shard
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.rules import Cut, Rule, Tier
 
 READ_WHOLE_ROWS = 2000  # below this, one read of every column is quicker than a few of one
 # A substring table has a row for each cut: the record, the cut's byte range, and the tokens left in the record.
-CUT_FIELDS = np.dtype([("row", "i8"), ("start", "i8"), ("end", "i8"), ("tokens", "i8")])
+EXCISION_FIELDS = np.dtype([("row", "i8"), ("start", "i8"), ("end", "i8"), ("tokens", "i8")])
 
 
 def is_enough(weights: np.ndarray) -> NDArray[np.bool_]:
@@ -44,7 +44,7 @@ class Overlap:
 
 
 @dataclass(frozen=True)
-class View:
+class ShardTable:
     """Where the tables of the corpus's `index`-th shard are. The first scorer's also serves for lengths and sources.
 
     Which copy of a text is the duplicate depends on the rule, so `duplicates` has a folder for each rule's `repr`.
@@ -52,7 +52,7 @@ class View:
 
     shard: Shard
     index: int
-    reading: Reading
+    reading: ReaderSettings
     scores: Mapping[str, Path]
     overlap: Mapping[str, Overlap] = field(default_factory=dict)
     duplicates: Mapping[str, Path] = field(default_factory=dict)
@@ -63,22 +63,22 @@ def _open(path: Path) -> pq.ParquetFile:
         return pq.ParquetFile(readable(path), read_dictionary=["source"], page_checksum_verification=True)
 
 
-class Columns:
-    """A view's tables in memory, each column read when first used."""
+class TableColumns:
+    """A shard's tables in memory, each column read when first used."""
 
-    def __init__(self, view: View) -> None:
-        self.view = view
-        self._files = {name: _open(path) for name, path in view.scores.items()}
+    def __init__(self, shard_table: ShardTable) -> None:
+        self.shard_table = shard_table
+        self._files = {name: _open(path) for name, path in shard_table.scores.items()}
         self._read: dict[tuple[str, str], np.ndarray] = {}
         self._whole: dict[str, pa.Table] = {}
-        self._first = next(iter(view.scores))
+        self._first = next(iter(shard_table.scores))
         self._rows = int(self._files[self._first].metadata.num_rows)
 
     def __len__(self) -> int:
         return self._rows
 
     def _column(self, name: str, scorer: str) -> pa.ChunkedArray:
-        with reading_back(self.view.scores[scorer]):
+        with reading_back(self.shard_table.scores[scorer]):
             if len(self) > READ_WHOLE_ROWS:
                 return self._files[scorer].read([name], use_threads=False)[name]
             if scorer not in self._whole:
@@ -98,17 +98,17 @@ class Columns:
         return column.indices.to_numpy(), column.dictionary.to_pylist()
 
     def _duplicates(self, rule: Rule, kind: str) -> np.ndarray:
-        folder = self.view.duplicates[repr(rule)]
+        folder = self.shard_table.duplicates[repr(rule)]
         if (key := (str(folder), kind)) not in self._read:
-            self._read[key] = read_array(folder / kind / f"{self.view.index}.npy")
+            self._read[key] = read_array(folder / kind / f"{self.shard_table.index}.npy")
         return self._read[key]
 
-    def cuts(self, rule: Rule) -> np.ndarray:
-        return self._duplicates(rule, "substring") if rule.dedup == "substring" else np.empty(0, CUT_FIELDS)
+    def excisions(self, rule: Rule) -> np.ndarray:
+        return self._duplicates(rule, "substring") if rule.dedup == "substring" else np.empty(0, EXCISION_FIELDS)
 
     def tokens(self, rule: Rule) -> np.ndarray:
-        tokens, cuts = self.get("tokens").astype(np.int64), self.cuts(rule)
-        tokens[cuts["row"]] = cuts["tokens"]
+        tokens, excisions = self.get("tokens").astype(np.int64), self.excisions(rule)
+        tokens[excisions["row"]] = excisions["tokens"]
         return tokens
 
     def apply(self, cut: Cut) -> NDArray[np.int8]:
@@ -123,29 +123,29 @@ class Columns:
             tiers[self._duplicates(rule, "exact")] = Tier.DUPLICATES
         if rule.dedup == "near":
             tiers[self._duplicates(rule, "near")] = Tier.DUPLICATES
-        cuts = self.cuts(rule)
-        tiers[cuts["row"][cuts["tokens"] == 0]] = Tier.DUPLICATES
+        excisions = self.excisions(rule)
+        tiers[excisions["row"][excisions["tokens"] == 0]] = Tier.DUPLICATES
         tiers[self.get("status") != 0] = Tier.UNUSABLE
         return tiers
 
     @cached_property
     def overlapping(self) -> NDArray[np.bool_]:
         flags = np.zeros(len(self), bool)
-        for overlap in self.view.overlap.values():
+        for overlap in self.shard_table.overlap.values():
             flags[overlap.rows()] = True
         return flags
 
     def trainable(self, rule: Rule, tier: Tier = Tier.KEPT) -> NDArray[np.bool_]:
         return np.asarray((self.tiers(rule) == tier) & ~self.overlapping)
 
-    def cuts_in(self, rule: Rule, rows: Sequence[int]) -> list[list[tuple[int, int]]]:
+    def excisions_in(self, rule: Rule, rows: Sequence[int]) -> list[list[tuple[int, int]]]:
         """The byte ranges that deduplication takes out of each of `rows`."""
-        cuts = self.cuts(rule)
-        bounds = np.searchsorted(cuts["row"], np.add.outer(np.array(rows, np.int64), (0, 1)))
-        return [cuts[["start", "end"]][first:last].tolist() for first, last in bounds]
+        excisions = self.excisions(rule)
+        bounds = np.searchsorted(excisions["row"], np.add.outer(np.array(rows, np.int64), (0, 1)))
+        return [excisions[["start", "end"]][first:last].tolist() for first, last in bounds]
 
 
-def without(encoded: bytes, cuts: list[tuple[int, int]]) -> str:
+def without(encoded: bytes, excisions: list[tuple[int, int]]) -> str:
     """A text with the given byte ranges, which are sorted and disjoint, taken out."""
-    starts, ends = [0, *(end for _, end in cuts)], [*(start for start, _ in cuts), len(encoded)]
+    starts, ends = [0, *(end for _, end in excisions)], [*(start for start, _ in excisions), len(encoded)]
     return b"".join(encoded[start:end] for start, end in zip(starts, ends, strict=True)).decode()

@@ -15,7 +15,7 @@ from keepline.errors import log
 from keepline.files import digest, readable
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.readers.documents import Status, read_documents
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.scorers.base import Scorer, Scores
 
 # Chosen: 256 documents show a change to 2% of the scores 99 times in 100.
@@ -27,7 +27,7 @@ NOISE_FACTOR = 3
 Draw = tuple[Shard, int, bytes]
 
 
-def _rescore(scorer: Scorer, reading: Reading, draw: Draw) -> tuple[np.ndarray, Scores]:
+def _rescore(scorer: Scorer, reading: ReaderSettings, draw: Draw) -> tuple[np.ndarray, Scores]:
     """Some usable rows, spread over a shard's first blocks, and their scores as of now."""
     shard, wanted, status = draw
     rows, scores = list[int](), list[float]()
@@ -42,7 +42,7 @@ def _rescore(scorer: Scorer, reading: Reading, draw: Draw) -> tuple[np.ndarray, 
     return np.array(rows, int), np.array(scores)
 
 
-def _rescore_afresh(scorer: Scorer, reading: Reading, draws: Sequence[Draw]) -> Scores:
+def _rescore_afresh(scorer: Scorer, reading: ReaderSettings, draws: Sequence[Draw]) -> Scores:
     """In a new process, since a function may differ from one to the next, as `hash` does."""
     from joblib.externals.loky import ProcessPoolExecutor
 
@@ -68,7 +68,7 @@ def _first_rows(table: Path) -> tuple[bytes, Scores]:
 
 
 def current_edition(
-    name: str, scorer: Scorer, reading: Reading, files: Mapping[Shard, str], folder_of: Callable[[int], Path]
+    name: str, scorer: Scorer, reading: ReaderSettings, files: Mapping[Shard, str], folder_of: Callable[[int], Path]
 ) -> int:
     """The first edition whose tables agree with the scorer, or else the first that has none of `files`."""
     rescore, afresh = cache(partial(_rescore, scorer, reading)), cache(partial(_rescore_afresh, scorer, reading))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from keepline.errors import InputError
 from keepline.files import atomic, read_table
 from keepline.filtering.readers.documents import Status
-from keepline.filtering.tables.shard_table import Columns, View
+from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.rules import Rule, Tier, as_typed
 from keepline.workers import Workers
 
@@ -46,8 +46,8 @@ class Yield:
         return f"{self.tokens}-{self.signature % 2**64:x}"
 
 
-def _shard_yields(rules: Sequence[Rule], tier: Tier, view: View) -> list[Yield]:
-    columns = Columns(view)
+def _shard_yields(rules: Sequence[Rule], tier: Tier, shard_table: ShardTable) -> list[Yield]:
+    columns = TableColumns(shard_table)
     hashes, all_chars = columns.get("hash_low"), columns.get("chars").astype(np.int64)
     found = []
     for rule in rules:
@@ -59,28 +59,28 @@ def _shard_yields(rules: Sequence[Rule], tier: Tier, view: View) -> list[Yield]:
 
 
 def yields_by_shard(
-    views: Sequence[View], rules: Sequence[Rule], workers: Workers, tier: Tier = Tier.KEPT
+    shard_tables: Sequence[ShardTable], rules: Sequence[Rule], workers: Workers, tier: Tier = Tier.KEPT
 ) -> list[list[Yield]]:
     """For each rule, its yield in each shard."""
-    return [list(row) for row in zip(*workers.map(partial(_shard_yields, rules, tier), views), strict=True)]
+    return [list(row) for row in zip(*workers.map(partial(_shard_yields, rules, tier), shard_tables), strict=True)]
 
 
-def _shard_counts(rule: Rule, view: View) -> dict[str, int]:
-    columns = Columns(view)
+def _shard_counts(rule: Rule, shard_table: ShardTable) -> dict[str, int]:
+    columns = TableColumns(shard_table)
     status, tiers = columns.get("status"), columns.tiers(rule)
     counts = {kind.name.lower(): int((status == kind).sum()) for kind in Status}
     counts["duplicates"] = int((tiers == Tier.DUPLICATES).sum())
     counts["prefiltered"] = int((tiers == Tier.PREFILTERED).sum())
     counts["overlap"] = int((columns.overlapping & (tiers == Tier.KEPT)).sum())
     counts["with_source"] = int((np.array([bool(name) for name in columns.sources[1]], bool)[columns.sources[0]]).sum())
-    for name in view.scores:
+    for name in shard_table.scores:
         counts[f"unscored:{name}"] = int((np.isnan(columns.get("score", name)) & (status == 0)).sum())
     return counts
 
 
-def count_records(views: Sequence[View], rule: Rule, workers: Workers) -> dict[str, int]:
+def count_records(shard_tables: Sequence[ShardTable], rule: Rule, workers: Workers) -> dict[str, int]:
     """Records by status and by why they were set aside, with `unscored:NAME` for each scorer."""
-    parts = list(workers.map(partial(_shard_counts, rule), views))
+    parts = list(workers.map(partial(_shard_counts, rule), shard_tables))
     return {name: sum(part[name] for part in parts) for name in parts[0]}
 
 
@@ -122,9 +122,9 @@ class Distribution:
         raise AssertionError("a bin's own edge keeps exactly its share")
 
 
-def _shard_histogram(rule: Rule, sign: int, by_source: bool, view: View) -> pa.Table:
+def _shard_histogram(rule: Rule, sign: int, by_source: bool, shard_table: ShardTable) -> pa.Table:
     """Exempt documents are binned at minus infinity, and those without a score at one infinity or the other."""
-    columns, cut = Columns(view), rule.cut
+    columns, cut = TableColumns(shard_table), rule.cut
     assert cut
     rows = (columns.tiers(rule) <= Tier.UNSCORED) & ~columns.overlapping
     source_ids, names = columns.sources
@@ -141,7 +141,12 @@ def _summed(table: pa.Table) -> pa.Table:
 
 
 def distributions(
-    views: Sequence[View], rule: Rule, higher_is_better: bool, by_source: bool, workers: Workers, cache: Path
+    shard_tables: Sequence[ShardTable],
+    rule: Rule,
+    higher_is_better: bool,
+    by_source: bool,
+    workers: Workers,
+    cache: Path,
 ) -> dict[str, Distribution]:
     """The scores that a rule's cut has to choose among: by source, or all under the key "".
 
@@ -150,7 +155,7 @@ def distributions(
     sign = -1 if higher_is_better else 1
     if not cache.exists():
         parts: list[pa.Table] = []
-        for part in workers.map(partial(_shard_histogram, rule, sign, by_source), views):
+        for part in workers.map(partial(_shard_histogram, rule, sign, by_source), shard_tables):
             parts.append(part)
             if sum(map(len, parts[1:])) > len(parts[0]) + 1_000_000:
                 parts = [_summed(pa.concat_tables(parts))]

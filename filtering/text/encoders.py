@@ -11,7 +11,7 @@ import orjson
 from numpy.typing import DTypeLike, NDArray
 from tokenizers import Tokenizer
 
-from keepline.files import place, read_json
+from keepline.files import read_json, to_path
 from keepline.filtering.text.special_tokens import hide_special
 
 Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
@@ -22,7 +22,7 @@ CHECKED_CHARS, CHECKED_EVERY_BYTES = 2000, 500_000
 PART_CHARS = 1_000_000
 # A fast encoder remembers every word that it meets, so it is replaced before that grows large.
 RENEWED_AFTER_BYTES = 200_000_000
-PROBES = (
+CHECK_TEXTS = (
     "Don't  stop:\tit's 1,234.56 €\r\n\r\n  DON'T  <|endoftext|> [UNK] [CLS] <s> </s>",
     " Ünïcödé ǅ İstanbul ΣΊΣΥΦΟΣ e\u0301 ﬁ ² 日本語のテキスト 한국어 🙂👩‍👩‍👧 \x00\x1f\x85\xa0\u200b\ufffd \n",
     " ".join(f"a{char}b {char}{char}" for char in map(chr, range(33, 127))),
@@ -37,7 +37,7 @@ _CHARACTERWISE = {"NFD", "NFKD", "Lowercase", "StripAccents"}
 
 def plain_spec(path: str) -> dict[str, Any]:
     """A tokenizer that reads a document as text alone: no control tokens, truncation, padding or dropout."""
-    spec: dict[str, Any] = read_json(place(path))
+    spec: dict[str, Any] = read_json(to_path(path))
     hide_special(spec)
     spec.update(truncation=None, padding=None, post_processor=None)
     if "dropout" in spec["model"]:
@@ -114,7 +114,7 @@ class Encoder:
         except Exception:  # a refusal has no type of its own in either library
             return None
         added = [token["content"] for token in self.spec["added_tokens"]]
-        return encode if self._agrees(encode, [*PROBES, *added]) else None
+        return encode if self._agrees(encode, [*CHECK_TEXTS, *added]) else None
 
     def _agrees(self, encode: Encode, texts: Sequence[str]) -> bool:
         (ids, counts), right = encode(texts, [text.encode() for text in texts]), self.encode_slowly(texts)

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from keepline.errors import InputError
-from keepline.files import digest, place, read_json, write_text
+from keepline.files import digest, read_json, to_path, write_text
 from keepline.filtering.text.special_tokens import Declared, declared_end, marked_special
 from keepline.settings import PathOrHubName, Settings, lowered
 
@@ -96,16 +96,16 @@ def with_special(path: str, declared: Declared) -> str:
     """The frozen tokenizer itself if it marks all that is declared special, else a copy that does."""
     if declared == Declared():
         return path
-    spec = read_json(place(path))
+    spec = read_json(to_path(path))
     text = marked_special(spec, filter(None, (*declared.special, declared_end(spec, declared))))
-    return freeze(text, place(path).parent) if text else path
+    return freeze(text, to_path(path).parent) if text else path
 
 
 def shrink(path: str, size: int) -> str:
     """A fitted BPE cut to its first merges, with at most `size` entries and no control token."""
-    spec = read_json(place(path))
+    spec = read_json(to_path(path))
     model = spec["model"]
     model["vocab"] = {token: index for token, index in model["vocab"].items() if index < size}
     model["merges"] = [pair for pair in model["merges"] if {*pair, "".join(pair)} <= model["vocab"].keys()]
     spec["added_tokens"] = []
-    return freeze(json.dumps(spec), place(path).parent)
+    return freeze(json.dumps(spec), to_path(path).parent)

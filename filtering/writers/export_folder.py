@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keepline.errors import InputError
-from keepline.files import filling, move, place, read_json, remote, remove, write_json
-from keepline.filtering.tables.shard_table import View
+from keepline.files import move, read_json, remote, remove, staged_folder, to_path, write_json
+from keepline.filtering.tables.shard_table import ShardTable
 from keepline.filtering.writers.tiering import (
     ID_PARTS,
     WORK,
@@ -130,7 +130,7 @@ def _place(folder: Path, index: int) -> bool:
     return complete
 
 
-def _tier_and_place(job: Tiering, task: tuple[int, View]) -> None:
+def _tier_and_place(job: Tiering, task: tuple[int, ShardTable]) -> None:
     if not _place(job.folder, task[0]):
         tier_shard(job, task)
         _place(job.folder, task[0])
@@ -140,7 +140,7 @@ def _finish(job: Tiering, about: Mapping[str, Any], shards: int) -> dict[str, An
     tiers: dict[str, dict[str, int]] = {"kept": {"records": 0, "tokens": 0}}
     files: dict[str, Entry] = {}
     remove(pending := pending_folder(job.folder, WHOLE))
-    with filling(pending) as scratch:
+    with staged_folder(pending) as scratch:
         with (scratch / KEEP_LIST).open("wb") as keep_list:
             for index in range(shards):
                 receipt = read_receipt(job.folder, index) or {}
@@ -150,7 +150,7 @@ def _finish(job: Tiering, about: Mapping[str, Any], shards: int) -> dict[str, An
                 with (job.folder / ID_PARTS / str(index)).open("rb") as part:
                     shutil.copyfileobj(part, keep_list)
         if job.tokens:
-            (scratch / "tokenizer.json").write_bytes(place(job.tokens.tokenizer).read_bytes())
+            (scratch / "tokenizer.json").write_bytes(to_path(job.tokens.tokenizer).read_bytes())
         whole = entries_in(scratch)
         manifest = {
             **about,
@@ -165,10 +165,14 @@ def _finish(job: Tiering, about: Mapping[str, Any], shards: int) -> dict[str, An
     return manifest
 
 
-def write_export(job: Tiering, views: Sequence[View], about: Mapping[str, Any], workers: Workers) -> dict[str, Any]:
+def write_export(
+    job: Tiering, shard_tables: Sequence[ShardTable], about: Mapping[str, Any], workers: Workers
+) -> dict[str, Any]:
     """Export every shard that is not there yet, and return the manifest, which is written last."""
-    tasks = sorted(enumerate(views), key=lambda task: -task[1].shard.size)
-    list(workers.scan(partial(_tier_and_place, job), tasks, sum(view.shard.size for view in views)))
+    tasks = sorted(enumerate(shard_tables), key=lambda task: -task[1].shard.size)
+    list(
+        workers.scan(partial(_tier_and_place, job), tasks, sum(shard_table.shard.size for shard_table in shard_tables))
+    )
     # The keep-list has a line for each document, so a worker puts it together.
-    (manifest,) = workers.map(partial(_finish, job, about), [len(views)])
+    (manifest,) = workers.map(partial(_finish, job, about), [len(shard_tables)])
     return manifest

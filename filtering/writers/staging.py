@@ -12,9 +12,9 @@ import numpy as np
 from keepline.files import atomic_file, digest, read_arrays, remove, write_arrays
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.readers.documents import Batch, read_documents
-from keepline.filtering.readers.shard_splits import Lane, scan_lanes
+from keepline.filtering.readers.shard_splits import ShardSplit, scan_splits
 from keepline.filtering.tables.scoring import below_share
-from keepline.filtering.tables.shard_table import Columns, View, without
+from keepline.filtering.tables.shard_table import ShardTable, TableColumns, without
 from keepline.filtering.text.encoders import load_encoder
 from keepline.filtering.text.ngrams import Hashes, scramble, shingles, split_words
 from keepline.rules import Rule, Tier
@@ -23,7 +23,7 @@ _STAGING_SALT = 7919
 
 
 @dataclass(frozen=True)
-class PoolOrder:
+class StagingOrder:
     """`folder` gets `tokens.bin` (uint16, `end_token` after each document) and `documents.npz`, which indexes it."""
 
     rule: Rule
@@ -43,9 +43,11 @@ class PoolOrder:
         return self.folder.with_suffix(".parts")
 
 
-def texts_after_dedup(batch: Batch, indices: Sequence[int], columns: Columns, rule: Rule) -> list[str]:
-    cuts = columns.cuts_in(rule, [batch.start + index for index in indices])
-    return [without(batch.encoded[at], own) if own else batch.texts[at] for at, own in zip(indices, cuts, strict=True)]
+def texts_after_dedup(batch: Batch, indices: Sequence[int], columns: TableColumns, rule: Rule) -> list[str]:
+    excisions = columns.excisions_in(rule, [batch.start + index for index in indices])
+    return [
+        without(batch.encoded[at], own) if own else batch.texts[at] for at, own in zip(indices, excisions, strict=True)
+    ]
 
 
 def _families(texts: list[str], hashes: Hashes) -> Hashes:
@@ -56,12 +58,12 @@ def _families(texts: list[str], hashes: Hashes) -> Hashes:
     return families
 
 
-def _stage_lane(orders: Sequence[PoolOrder], view: View, lane: Lane) -> str:
-    """Write a lane's part of each pool, unless it is there already, and return its name."""
-    name = digest(repr(view), lane)
+def _stage_split(orders: Sequence[StagingOrder], shard_table: ShardTable, shard_split: ShardSplit) -> str:
+    """Write a split's part of each order, unless it is there already, and return its name."""
+    name = digest(repr(shard_table), shard_split)
     if not (orders := [order for order in orders if not (order.parts / f"{name}.npz").exists()]):
         return name
-    columns = Columns(view)
+    columns = TableColumns(shard_table)
     hashes = columns.get("hash_high")
     chosen = [
         columns.trainable(order.rule, order.tier) & below_share(hashes, order.share, _STAGING_SALT) for order in orders
@@ -71,13 +73,13 @@ def _stage_lane(orders: Sequence[PoolOrder], view: View, lane: Lane) -> str:
     lengths: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in orders]
     with ExitStack() as stack:
         files = [stack.enter_context(atomic_file(order.parts / f"{name}.bin")) for order in orders]
-        for batch in read_documents(view.shard, view.reading, (), lane) if wanted.any() else ():
+        for batch in read_documents(shard_table.shard, shard_table.reading, (), shard_split) if wanted.any() else ():
             indices = np.flatnonzero(wanted[batch.rows])
             mine[rows := batch.start + indices] = True
             families[rows] = _families([batch.texts[i] for i in indices], hashes[rows])
             encoded: dict[tuple[str, object], tuple[np.ndarray, np.ndarray]] = {}
             for order, mask, file, counts in zip(orders, chosen, files, lengths, strict=True):
-                form = (order.tokenizer, order.rule.dedup == "substring" and view.duplicates[repr(order.rule)])
+                form = (order.tokenizer, order.rule.dedup == "substring" and shard_table.duplicates[repr(order.rule)])
                 if form not in encoded:
                     texts = texts_after_dedup(batch, indices.tolist(), columns, order.rule)
                     encoded[form] = load_encoder(order.tokenizer).encode_ended(texts, order.end_token, "<u2")
@@ -90,7 +92,7 @@ def _stage_lane(orders: Sequence[PoolOrder], view: View, lane: Lane) -> str:
     return name
 
 
-def _merge(names: Sequence[str], order: PoolOrder) -> None:
+def _merge(names: Sequence[str], order: StagingOrder) -> None:
     with atomic_file(order.folder / "tokens.bin") as tokens:
         for name in names:
             with (order.parts / f"{name}.bin").open("rb") as part:
@@ -106,14 +108,14 @@ def _merge(names: Sequence[str], order: PoolOrder) -> None:
     remove(order.parts)
 
 
-def _is_staged(order: PoolOrder) -> bool:
+def _is_staged(order: StagingOrder) -> bool:
     tokens = order.folder / "tokens.bin"
     whole = order.index.exists() and tokens.exists()
     return whole and tokens.stat().st_size == 2 * read_arrays(order.index)["lengths"].sum()
 
 
-def stage(corpus: Corpus, views: Sequence[View], orders: Sequence[PoolOrder]) -> None:
-    """Write the pools that do not exist yet, in one pass over the corpus."""
+def stage(corpus: Corpus, shard_tables: Sequence[ShardTable], orders: Sequence[StagingOrder]) -> None:
+    """Write the folders that do not exist yet, in one pass over the corpus."""
     if missing := [order for order in {order.folder: order for order in orders}.values() if not _is_staged(order)]:
-        names = list(scan_lanes(corpus.workers, partial(_stage_lane, missing), corpus.shards, views))
+        names = list(scan_splits(corpus.workers, partial(_stage_split, missing), corpus.shards, shard_tables))
         list(corpus.workers.map(partial(_merge, names), missing))

@@ -18,15 +18,15 @@ from keepline.filtering.tables.shard_table import without
 ROW_GROUP_BYTES = 64_000_000
 
 
-def _cut(text: Any, cuts: Sequence[tuple[int, int]]) -> Any:
-    """`text` without the byte ranges `cuts`. Pieces stay in their places, so no words pass to another speaker."""
+def _cut(text: Any, excisions: Sequence[tuple[int, int]]) -> Any:
+    """`text` without the byte ranges `excisions`. Pieces stay in their places, so no words pass to another speaker."""
     offset = 0
 
     def shortened(piece: str) -> str:
         nonlocal offset
         encoded, first = encodable(piece).encode(), offset
         offset += len(encoded) + 1
-        here = [(max(0, start - first), end - first) for start, end in cuts if start < offset - 1 and end > first]
+        here = [(max(0, start - first), end - first) for start, end in excisions if start < offset - 1 and end > first]
         return without(encoded, here) if here else piece
 
     return mapped(text, shortened)
@@ -102,12 +102,16 @@ class TierFiles:
         file.write(head if first else separator)
         file.write(separator.join(stored))
 
-    def write(self, tier: str, block: Block, indices: list[int], cuts: Mapping[int, Sequence[tuple[int, int]]]) -> None:
-        """Append records of `block` to a tier. Those in `cuts` lose these byte ranges of their text."""
+    def write(
+        self, tier: str, block: Block, indices: list[int], excisions: Mapping[int, Sequence[tuple[int, int]]]
+    ) -> None:
+        """Append records of `block` to a tier. Those in `excisions` lose these byte ranges of their text."""
         name, field = f"{tier}/{self._shard.name}", self._text_field
-        records: Any = block.records if cuts else []
+        records: Any = block.records if excisions else []
         changed = {
-            at: replaced(records[at], field, _cut(lookup(records[at], field), cuts[at])) for at in indices if at in cuts
+            at: replaced(records[at], field, _cut(lookup(records[at], field), excisions[at]))
+            for at in indices
+            if at in excisions
         }
         if not block.edit:
             self._write_columns(name, block, indices, changed)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from keepline.errors import InputError
-from keepline.files import filling, read_json, remove, write_json
+from keepline.files import read_json, remove, staged_folder, write_json
 from keepline.filtering.formats.base import Block, Wanted
 from keepline.filtering.readers.documents import Batch, batch_of, read_blocks
-from keepline.filtering.tables.shard_table import Columns, View
+from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.filtering.text.encoders import load_encoder
 from keepline.filtering.writers.keep_list import id_lines
 from keepline.filtering.writers.staging import texts_after_dedup
@@ -44,12 +44,12 @@ class Tiering:
             *(f"lower_{n}" for n in range(1, len(self.lower) + 1)),
         ]
 
-    def assign(self, columns: Columns) -> np.ndarray:
+    def assign(self, columns: TableColumns) -> np.ndarray:
         """An index into `names` for each record. `overlap` holds just what would have been kept."""
         base = columns.tiers(self.rule)
         tiers = base.astype(np.int16)
-        for rank, cut in reversed(list(enumerate(self.lower, 1))):
-            tiers[(base == Tier.LOWER) & (columns.apply(cut) == Tier.KEPT)] = len(Tier) + rank
+        for rank, excised in reversed(list(enumerate(self.lower, 1))):
+            tiers[(base == Tier.LOWER) & (columns.apply(excised) == Tier.KEPT)] = len(Tier) + rank
         tiers[columns.overlapping & (base <= Tier.DUPLICATES)] = len(Tier)
         tiers[columns.overlapping & (base == Tier.KEPT)] = Tier.OVERLAP
         return tiers
@@ -60,46 +60,50 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _cut_lines(batch: Batch, columns: Columns, rule: Rule, indices: list[int]) -> bytes:
+def _excision_lines(batch: Batch, columns: TableColumns, rule: Rule, indices: list[int]) -> bytes:
     lines = []
-    for at, ranges in zip(indices, columns.cuts_in(rule, [batch.start + at for at in indices]), strict=True):
+    for at, ranges in zip(indices, columns.excisions_in(rule, [batch.start + at for at in indices]), strict=True):
         encoded, place = batch.encoded[at], batch.block.places[at]
-        cuts = [{"start": start, "end": end, "text": encoded[start:end].decode()} for start, end in ranges]
-        lines.append(json.dumps({"file": batch.shard.name, batch.block.unit: place, "cuts": cuts}) + "\n")
+        excisions = [{"start": start, "end": end, "text": encoded[start:end].decode()} for start, end in ranges]
+        lines.append(json.dumps({"file": batch.shard.name, batch.block.unit: place, "cuts": excisions}) + "\n")
     return "".join(lines).encode()
 
 
-def _blocks(view: View, rows: int, copied: bool) -> Iterator[tuple[int, Block]]:
+def _blocks(shard_table: ShardTable, rows: int, copied: bool) -> Iterator[tuple[int, Block]]:
     """A table with another number of rows than its shard would put records in the wrong tier, or in none."""
     read = 0
-    for start, block in read_blocks(view.shard, Wanted(view.reading.text_field, (view.reading.id_field,), copied)):
+    for start, block in read_blocks(
+        shard_table.shard, Wanted(shard_table.reading.text_field, (shard_table.reading.id_field,), copied)
+    ):
         if (read := start + len(block)) <= rows:
             yield start, block
     if read != rows:
         raise InputError(
-            f"{view.shard.name} has {read:,} records, but had {rows:,} when it was scored; use a new `out`"
+            f"{shard_table.shard.name} has {read:,} records, but had {rows:,} when it was scored; use a new `out`"
         )
 
 
-def _write(job: Tiering, index: int, view: View, columns: Columns, tiers: np.ndarray, files: TierFiles) -> None:
-    names, stem, lengths = job.names, view.shard.name, []
+def _write(
+    job: Tiering, index: int, shard_table: ShardTable, columns: TableColumns, tiers: np.ndarray, files: TierFiles
+) -> None:
+    names, stem, lengths = job.names, shard_table.shard.name, []
     edits = np.zeros(len(tiers), bool)
-    edits[columns.cuts(job.rule)["row"]] = True
+    edits[columns.excisions(job.rule)["row"]] = True
     edits &= columns.tiers(job.rule) < Tier.DUPLICATES
     ids = files.file(f"{ID_PARTS}/{index}")
-    for start, block in _blocks(view, len(tiers), not job.ids_only):
+    for start, block in _blocks(shard_table, len(tiers), not job.ids_only):
         here = tiers[start : start + len(block)]
         kept = np.flatnonzero(here == Tier.KEPT).tolist()
-        ids.write(id_lines(view.shard, block, kept, view.reading.id_field))
+        ids.write(id_lines(shard_table.shard, block, kept, shard_table.reading.id_field))
         if job.ids_only:
             continue
         edited: dict[int, str] = {}
-        if (cut := np.flatnonzero(edits[start : start + len(block)]).tolist()) or job.tokens:
-            batch = batch_of(view.shard, start, block, view.reading)
-            edited = dict(zip(cut, texts_after_dedup(batch, cut, columns, job.rule), strict=True))
-        if cut:
-            files.file(f"cuts/{stem}.jsonl").write(_cut_lines(batch, columns, job.rule, cut))
-        ranges = dict(zip(cut, columns.cuts_in(job.rule, [start + at for at in cut]), strict=True))
+        if (excised := np.flatnonzero(edits[start : start + len(block)]).tolist()) or job.tokens:
+            batch = batch_of(shard_table.shard, start, block, shard_table.reading)
+            edited = dict(zip(excised, texts_after_dedup(batch, excised, columns, job.rule), strict=True))
+        if excised:
+            files.file(f"cuts/{stem}.jsonl").write(_excision_lines(batch, columns, job.rule, excised))
+        ranges = dict(zip(excised, columns.excisions_in(job.rule, [start + at for at in excised]), strict=True))
         for tier in np.unique(here).tolist():
             files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), ranges)
         if job.tokens and kept:
@@ -128,15 +132,15 @@ def entries_in(folder: Path) -> dict[str, dict[str, Any]]:
     return {file.relative_to(folder).as_posix(): entry_of(file) for file in sorted(folder.rglob("*")) if file.is_file()}
 
 
-def tier_shard(job: Tiering, task: tuple[int, View]) -> None:
+def tier_shard(job: Tiering, task: tuple[int, ShardTable]) -> None:
     """Write a shard's files aside, then the receipt by which they are moved to their tiers."""
-    index, view = task
+    index, shard_table = task
     remove(pending := pending_folder(job.folder, index))
-    columns = Columns(view)
+    columns = TableColumns(shard_table)
     tiers = job.assign(columns)
-    with filling(pending) as scratch:
-        with TierFiles(scratch, view.shard, view.reading.text_field) as files:
-            _write(job, index, view, columns, tiers, files)
+    with staged_folder(pending) as scratch:
+        with TierFiles(scratch, shard_table.shard, shard_table.reading.text_field) as files:
+            _write(job, index, shard_table, columns, tiers, files)
         written = entries_in(scratch)
     tokens = columns.tokens(job.rule)
     counts: dict[str, Any] = {

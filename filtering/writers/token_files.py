@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from keepline.errors import InputError
-from keepline.files import place, read_json
+from keepline.files import read_json, to_path
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.text.special_tokens import (
     Declared,
@@ -58,7 +58,7 @@ class Tokens:
 
 def token_files(corpus: Corpus, settings: TokenizerSettings, layout: str, end_token: str | None) -> Tokens:
     tokenizer = corpus.tokenizer(settings)
-    spec = read_json(place(tokenizer))
+    spec = read_json(to_path(tokenizer))
     vocab, unknown = vocabulary(spec), unknown_token(spec)
     # A fitted tokenizer is known by its one special token, also when it is named as a file.
     fitted = END_OF_TEXT if special_in(spec) - {unknown} == {END_OF_TEXT} else None

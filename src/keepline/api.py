@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from keepline.sweep.commands.backtest import Backtest
     from keepline.sweep.commands.export import Export
     from keepline.sweep.commands.fit import Fit
-    from keepline.sweep.commands.init import Starter
+    from keepline.sweep.commands.init import InitResult
     from keepline.sweep.commands.run import Outcome
     from keepline.sweep.config.loading import Source
     from keepline.sweep.method.budget_map import BudgetMap
@@ -67,11 +67,11 @@ def fit(runs: PathLike, *overrides: str) -> Fit:
     return fit_runs(os.fspath(runs), validated(FitSettings, overridden({}, overrides), os.getcwd(), "fit"))
 
 
-def init(path: PathLike, output: PathLike = "keepline.yaml", target: PathLike | None = None) -> Starter:
+def init(path: PathLike, output: PathLike = "keepline.yaml", target: PathLike | None = None) -> InitResult:
     """Look at a corpus and write a commented config. `target` is held-out text, or the name of a public set."""
-    from keepline.sweep.commands.init import write_starter
+    from keepline.sweep.commands.init import write_config
 
-    return write_starter(os.fspath(path), Path(output), os.fspath(target) if target else None)
+    return write_config(os.fspath(path), Path(output), os.fspath(target) if target else None)
 
 
 def demo(folder: PathLike = "keepline-demo", *overrides: str) -> Outcome:

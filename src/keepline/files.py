@@ -32,7 +32,7 @@ def filesystem_of(url: str) -> tuple[Any, str]:
     return cast(tuple[Any, str], fsspec.url_to_fs(url))
 
 
-def place(location: str) -> Path:
+def to_path(location: str) -> Path:
     """A path, or a URL that acts as one. What the two do differently goes through this module."""
     if "://" not in location:
         return Path(location)
@@ -65,7 +65,7 @@ def fetched(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
+def staged_folder(folder: Path) -> Iterator[Path]:
     """A folder on this machine to write in. If `folder` is remote, it gets the files when the block finishes."""
     if not (stored := remote(folder)):
         folder.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ def filling(folder: Path) -> Iterator[Path]:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A scratch path on this machine that becomes `path` only if the block finishes."""
-    with filling(path.parent) as folder:
+    with staged_folder(path.parent) as folder:
         partial = folder / PARTIAL.replace("*", os.urandom(6).hex())
         try:
             yield partial

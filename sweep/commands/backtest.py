@@ -12,7 +12,7 @@ from keepline.sweep.commands.run import Outcome, Session, conclude, run_study
 from keepline.sweep.config.thresholds import Threshold
 from keepline.sweep.evaluations.sets import weights_of
 from keepline.sweep.execution.progress import Progress
-from keepline.sweep.execution.runner import StudyLab
+from keepline.sweep.execution.runner import StudyRunner
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import SAME_SIZE, Rung
 from keepline.sweep.method.suite import Suite, compare
@@ -80,7 +80,7 @@ def _outcome(session: Session) -> Outcome:
     assert plan.ladder and (sweep := plan.answers.last_sweep)
     judged = [one for one in plan.evaluations if one.key in sweep.evaluations]
     evaluations, notes = fair_targets(judged, plan.scored, sweep.removed)
-    results = StudyLab(plan, evaluations, session.launcher, Progress(0)).train(sweep.trials, sweep.keys)
+    results = StudyRunner(plan, evaluations, session.launcher, Progress(0)).train(sweep.trials, sweep.keys)
     return conclude(plan, plan.ladder, results, Suite(evaluations, weights_of(session.config.eval)), notes)
 
 
@@ -100,15 +100,15 @@ def backtest_study(session: Session) -> Backtest:
     seeds = range(BACKTEST_SEEDS, BACKTEST_SEEDS + (config.sweep.backtest_seeds or config.sweep.seeds))
     full = trials_of(arms, real, seeds, "backtest")
     progress = Progress(len(full) * real.flops + len(candidates) * top.flops)
-    lab = StudyLab(plan, evaluations, session.launcher, progress)
+    runner = StudyRunner(plan, evaluations, session.launcher, progress)
     # The usual short ablation: each arm's whole pool, repeated only if even the short run exhausts it.
     unmatched = [
-        trials_of([arm], top, [0], "whole pool", epochs=top.tokens / lab.available_tokens(arm, top))[0]
+        trials_of([arm], top, [0], "whole pool", epochs=top.tokens / runner.available_tokens(arm, top))[0]
         for arm in candidates
     ]
-    short_runs = lab.train([replace(trial, epochs=max(1.0, trial.epochs)) for trial in unmatched])
-    results = lab.train(full)
-    lab.clear_pools()
+    short_runs = runner.train([replace(trial, epochs=max(1.0, trial.epochs)) for trial in unmatched])
+    results = runner.train(full)
+    runner.clear_staged()
     write_csv(session.study.out / "backtest.csv", trial_rows([*short_runs, *results], evaluations))
     if any(result.diverged for result in results):
         raise TrialsFailed("trials diverged at the full budget, so there is no truth to compare with; see backtest.csv")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keepline.errors import InputError, log
-from keepline.files import digest, place
+from keepline.files import digest, to_path
 from keepline.filtering.readers.reach import reaches
 from keepline.filtering.writers.export_folder import MANIFEST, Mark, check_folder, claim_folder, write_export
 from keepline.filtering.writers.tiering import WORK, Tiering
@@ -17,7 +17,7 @@ from keepline.sweep.commands.run import Session
 from keepline.sweep.config.settings import Config
 from keepline.sweep.planning.plan import Plan, make_plan
 from keepline.sweep.planning.scale import open_pool
-from keepline.sweep.planning.tally import Scored, tabulate
+from keepline.sweep.planning.tally import ScoredCorpus, tabulate
 from keepline.sweep.reporting import summary
 from keepline.sweep.study.basis import DECISION
 from keepline.sweep.study.store import Study
@@ -69,7 +69,7 @@ def _lower_cuts(plan: Plan, rule: Rule) -> tuple[Cut, ...]:
     return tuple(arm.rule.cut for arm in sorted(arms, key=lambda arm: arm.unique_tokens) if arm.rule.cut)
 
 
-def _whole_corpus(plan: Plan) -> Scored:
+def _whole_corpus(plan: Plan) -> ScoredCorpus:
     """The pool, scored by the tokenizer and scorers that the study froze."""
     scored, settings = plan.scored, plan.config.corpus
     if not (settings.pool or settings.sample):
@@ -88,7 +88,7 @@ def _locations(value: Any) -> Iterator[str]:
 
 def _folder(config: Config, study: Study) -> Path:
     """Where the export goes, once it is known to lie apart from all that the config reads."""
-    folder = place(config.export.path) if config.export.path else study.storage / "export"
+    folder = to_path(config.export.path) if config.export.path else study.storage / "export"
     inputs = config.model_dump(mode="json", include={"corpus", "tokenizer", "filter", "eval", "audit"})
     for location in _locations(inputs):
         if reaches(location, str(folder)):
@@ -122,11 +122,15 @@ def export_study(session: Session) -> Export:
         "end_token": tokens.end_token,
     }
     log.info("Writing tiers")
-    views = whole.views_under([rule])
-    tables = whole.key, [found.name for found in views[0].duplicates.values()], [view.shard.names for view in views]
+    shard_tables = whole.tables_under([rule])
+    tables = (
+        whole.key,
+        [found.name for found in shard_tables[0].duplicates.values()],
+        [shard_table.shard.names for shard_table in shard_tables],
+    )
     mark = Mark(study.state.id, digest(about, tables, job.ids_only), name, job.ids_only)
     about["passed_over"] = dict(whole.corpus.listing.passed_over)
     with locked(folder / WORK, study.out):
         if replaced := claim_folder(folder, mark, session.workers):
             notes.append(f"This replaces the study's earlier export there, at {replaced}.")
-        return Export(folder, write_export(job, views, about, session.workers), notes)
+        return Export(folder, write_export(job, shard_tables, about, session.workers), notes)

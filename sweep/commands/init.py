@@ -18,7 +18,7 @@ from keepline.errors import InputError, printable
 from keepline.filtering.formats import FORMATS, delimited
 from keepline.filtering.formats.base import Shard, Wanted
 from keepline.filtering.readers.documents import read_blocks
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shards import list_shards
 from keepline.filtering.records.fields import leaves, number
 from keepline.filtering.records.pieces import joined
@@ -35,7 +35,7 @@ BYTES_PER_TOKEN = {True: 1.6, False: 4.5}
 
 
 @dataclass(frozen=True)
-class Starter:
+class InitResult:
     path: Path
     text_field: str
     source_field: str | None
@@ -119,10 +119,10 @@ def public_targets() -> dict[str, dict[str, Any]]:
     return dict(yaml.safe_load(resources.files("keepline.conf").joinpath("targets.yml").read_bytes()))
 
 
-def write_starter(corpus: str, config: Path, target: str | None) -> Starter:
+def write_config(corpus: str, config: Path, target: str | None) -> InitResult:
     if config.exists():
         raise InputError(f"{config} exists; name another file with --output")
-    reading = Reading.model_validate({"path": corpus or " "})
+    reading = ReaderSettings.model_validate({"path": corpus or " "})
     listing = list_shards(reading)
     tables = [shard for shard in listing.shards if FORMATS[shard.kind] is delimited.read]
     if columns := _layout(max(tables, key=lambda shard: shard.size))[1] if tables else None:
@@ -132,7 +132,7 @@ def write_starter(corpus: str, config: Path, target: str | None) -> Starter:
     tokens = max(200_000, float(f"{listing.size / BYTES_PER_TOKEN[packed] / 2:.1g}"))
     targets = public_targets()
     if target and target not in targets:
-        list_shards(Reading.model_validate({"path": target}))
+        list_shards(ReaderSettings.model_validate({"path": target}))
 
     lines = [f"out: {_quoted(f'runs/{config.stem}')}", "", "corpus:", f"  path: {_quoted(_relative(corpus, config))}"]
     lines += [f"  text_field: {_quoted(text)}", *([f"  source_field: {_quoted(source)}"] if source else [])]
@@ -170,4 +170,4 @@ def write_starter(corpus: str, config: Path, target: str | None) -> Starter:
     config.parent.mkdir(parents=True, exist_ok=True)
     with config.open("x", encoding="utf-8") as file:
         file.write(printable("\n".join(lines)) + "\n")
-    return Starter(config, text, source, scores, {name: entry["about"] for name, entry in targets.items()})
+    return InitResult(config, text, source, scores, {name: entry["about"] for name, entry in targets.items()})

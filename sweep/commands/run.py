@@ -14,7 +14,7 @@ from keepline.sweep.evaluations.sets import weights_of
 from keepline.sweep.execution.jobs import Launcher
 from keepline.sweep.execution.progress import Progress
 from keepline.sweep.execution.ray_backend import RayBackend
-from keepline.sweep.execution.runner import MORE_TEXT, StudyLab
+from keepline.sweep.execution.runner import MORE_TEXT, StudyRunner
 from keepline.sweep.method.budget_map import BudgetMap, fit_map
 from keepline.sweep.method.decision import Decision, decide
 from keepline.sweep.method.ladder import Ladder
@@ -178,8 +178,8 @@ def run_study(session: Session) -> Outcome:
         tracker.log_trials(results)
 
     progress = Progress((plan.sweep_outline() or {})["likely_flops"])
-    lab = StudyLab(plan, evaluations, session.launcher, progress, after_round)
-    unfed = lab.unfed(first_trials(plan.trainable, ladder, config.sweep))
+    runner = StudyRunner(plan, evaluations, session.launcher, progress, after_round)
+    unfed = runner.unfed(first_trials(plan.trainable, ladder, config.sweep))
     notes += [f"{name} was not tried: it {reason}." for name, reason in unfed.items()]
     plan = _without_unfed(replace(plan, answers=replace(plan.answers, last_decision=None)), unfed)
     rungs = [(rung.params, rung.tokens) for rung in (ladder.lower, ladder.top) if rung]
@@ -187,10 +187,10 @@ def run_study(session: Session) -> Outcome:
     publish(study, plan)
 
     with tracker:
-        search = Search(plan.trainable, ladder, config.sweep, suite, lab, config.trainer.objective)
-        results = lab.train(earlier.trials, earlier.keys) if earlier else search.run()
+        search = Search(plan.trainable, ladder, config.sweep, suite, runner, config.trainer.objective)
+        results = runner.train(earlier.trials, earlier.keys) if earlier else search.run()
         outcome = conclude(plan, ladder, results, suite, notes)
         plan, charts = publish(study, replace(outcome.plan, answers=_record(study, outcome, suite, removed)))
         tracker.log_decision(plan, outcome.decision, outcome.summary, charts)
-    lab.clear_pools()
+    runner.clear_staged()
     return replace(outcome, plan=plan)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
 
-from keepline.files import place
-from keepline.filtering.readers.settings import Reading
+from keepline.files import to_path
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.scorers import SCORERS, Column, Ratio, Scorer, SideFile, kind_of
 from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSettings
 from keepline.quantities import Quantity, Share
@@ -52,7 +52,7 @@ ScorerChoice = Annotated[
 ]
 
 
-class CorpusSettings(Reading):
+class CorpusSettings(ReaderSettings):
     dedup: Annotated[tuple[Dedup, ...], BeforeValidator(as_list), Field(min_length=1)] = ("exact",)
     total_tokens: Quantity | None = None
     unique_share: Annotated[Literal["measure"] | Share | None, BeforeValidator(lowered)] = None
@@ -61,8 +61,8 @@ class CorpusSettings(Reading):
     pool: Locations | None = None
 
     @property
-    def reading(self) -> Reading:
-        return Reading(**{name: getattr(self, name) for name in Reading.model_fields})
+    def reading(self) -> ReaderSettings:
+        return ReaderSettings(**{name: getattr(self, name) for name in ReaderSettings.model_fields})
 
     @property
     def is_sample(self) -> bool:
@@ -207,7 +207,7 @@ class MlflowSettings(Settings):
 class AuditSettings(Settings):
     documents: int = Field(4000, ge=0, le=200_000)
     fields: Names = ()
-    probes: dict[str, Annotated[Reading, shorthand("path")]] = {}
+    probes: dict[str, Annotated[ReaderSettings, shorthand("path")]] = {}
 
 
 class ExportSettings(Settings):
@@ -266,7 +266,7 @@ class Config(Settings):
     @property
     def storage_root(self) -> Path:
         """Where all that workers read and write is kept."""
-        return place(self.storage or self.out)
+        return to_path(self.storage or self.out)
 
     @property
     def given(self) -> dict[str, Any]:

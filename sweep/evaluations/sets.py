@@ -11,7 +11,7 @@ from keepline.files import digest
 from keepline.filtering.dedup.item_index import Guarded
 from keepline.filtering.formats.base import Broken, Shard, Wanted
 from keepline.filtering.readers.documents import read_blocks, read_documents
-from keepline.filtering.readers.settings import Reading
+from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shards import list_shards
 from keepline.filtering.records.fields import ABSENT, lookup
 from keepline.sweep.config.settings import EvalSettings
@@ -111,7 +111,7 @@ def _records(shards: tuple[Shard, ...], column: str) -> Iterator[tuple[str, dict
 
 
 def _shards(paths: tuple[str, ...], column: str) -> tuple[Shard, ...]:
-    return list_shards(Reading(path=paths, text_field=column)).shards
+    return list_shards(ReaderSettings(path=paths, text_field=column)).shards
 
 
 def _structured(paths: tuple[str, ...], kind: str | None) -> tuple[str, list[Item]]:
@@ -134,7 +134,7 @@ def _structured(paths: tuple[str, ...], kind: str | None) -> tuple[str, list[Ite
     return kind or "text", items
 
 
-def read_texts(reading: Reading) -> list[str]:
+def read_texts(reading: ReaderSettings) -> list[str]:
     texts: list[str] = []
     chars = 0
     for shard in list_shards(reading).shards:
@@ -149,7 +149,7 @@ def read_texts(reading: Reading) -> list[str]:
 def _is_text(settings: EvalSettings, paths: tuple[str, ...]) -> bool:
     if settings.kind or settings.train:
         return settings.kind == "text"
-    reading = Reading(path=paths, text_field=settings.text_field)
+    reading = ReaderSettings(path=paths, text_field=settings.text_field)
     first = next((batch for shard in list_shards(reading).shards for batch in read_documents(shard, reading)), None)
     return first is None or any(lookup(record, settings.text_field) is not ABSENT for record in first.records)
 
@@ -167,7 +167,7 @@ def _read(settings: EvalSettings, paths: tuple[str, ...]) -> tuple[str, list[Ite
     if os.path.isdir(paths[0]) and (files := glue.split_files(paths[0])):
         kind, (train, items) = "finetune", map(glue.read, files)
     elif _is_text(settings, paths):
-        texts = read_texts(Reading(path=paths, text_field=settings.text_field))
+        texts = read_texts(ReaderSettings(path=paths, text_field=settings.text_field))
         return "text", [{"text": passage} for text in texts for passage in _PASSAGE.findall(text)], [], texts
     else:
         kind, items = _structured(paths, "finetune" if settings.train else settings.kind)

@@ -14,7 +14,7 @@ from typing import Any
 
 from keepline import local_modules, user_code
 from keepline.errors import InputError
-from keepline.files import atomic_file, digest, fetched, filling, place, remove, write_json
+from keepline.files import atomic_file, digest, fetched, remove, staged_folder, to_path, write_json
 from keepline.sweep.config.command_words import masker, program_name, python_modules
 from keepline.sweep.config.settings import Config
 from keepline.sweep.execution.evaluation_tasks import task_of
@@ -49,9 +49,9 @@ def _write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[
         for offset in range(0, feed.tokens, WRITE_TOKENS):
             file.write(feed.read(offset, min(WRITE_TOKENS, feed.tokens - offset)).tobytes())
     evaluations: dict[str, dict[str, Any]] = {}
-    for index, (name, exam) in enumerate(job.exams.items()):
-        evaluations[name] = {"metric": exam.metric, "items_file": local(exam.file), "items": exam.count}
-        if exam.count and isinstance(task := task_of(exam, job.tokenizer, job.shape.end_token), TextTask):
+    for index, (name, spec) in enumerate(job.evaluations.items()):
+        evaluations[name] = {"metric": spec.metric, "items_file": local(spec.file), "items": spec.count}
+        if spec.count and isinstance(task := task_of(spec, job.tokenizer, job.shape.end_token), TextTask):
             task.tokens.tofile(folder / f"eval-{index}.bin")
             evaluations[name] |= {"token_file": str(folder / f"eval-{index}.bin"), "bytes": task.text_bytes}
     shape, recipe = job.shape, job.recipe
@@ -64,7 +64,7 @@ def _write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[
         "layers": shape.layers,
         "vocab_size": shape.vocab,
         "end_token": shape.end_token,
-        "tokenizer": local(place(job.tokenizer)),
+        "tokenizer": local(to_path(job.tokenizer)),
         "sequence_length": recipe.context(shape),
         "batch_tokens": recipe.batch(shape, feed.tokens),
         "learning_rate": recipe.learning_rate,
@@ -77,7 +77,11 @@ def _write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[
 def _execute(words: Sequence[str], trainer: CustomTrainer, log: Path) -> tuple[int, bytes]:
     """The exit status and the output. Messages reach the log as they come, without the command's arguments."""
     mask = masker(trainer.command or ())
-    with filling(log.parent) as folder, (folder / log.name).open("wb", 0) as errors, tempfile.TemporaryFile() as output:
+    with (
+        staged_folder(log.parent) as folder,
+        (folder / log.name).open("wb", 0) as errors,
+        tempfile.TemporaryFile() as output,
+    ):
         try:
             process = subprocess.Popen(
                 words, cwd=trainer.folder or None, stdout=output, stderr=subprocess.PIPE, stdin=subprocess.DEVNULL
@@ -122,7 +126,7 @@ def run(job: Job, feed: Feed) -> dict[str, Any]:
     """The trial's record. A metric that is not finite means that the trial diverged."""
     assert job.custom
     with ExitStack() as stack:
-        folder = stack.enter_context(filling(job.folder / "work"))
+        folder = stack.enter_context(staged_folder(job.folder / "work"))
         trial, started = _write_inputs(job, feed, folder, stack), time.monotonic()
         if job.custom.function:
             metrics = user_code.load_function(job.custom.function, job.custom.version)(trial)
@@ -133,13 +137,15 @@ def run(job: Job, feed: Feed) -> dict[str, Any]:
         if not job.keep_model:
             remove(folder)
     try:
-        values = {name: float(metrics[name]) for name in job.exams}
+        values = {name: float(metrics[name]) for name in job.evaluations}
         trained = int(metrics.get("tokens_trained", feed.tokens))
     except (KeyError, TypeError, ValueError):
         shown = masker(job.custom.command or ())(repr(metrics))
-        raise InputError(f"the trainer must return a number for each of {list(job.exams)}, not {shown:.200}") from None
+        raise InputError(
+            f"the trainer must return a number for each of {list(job.evaluations)}, not {shown:.200}"
+        ) from None
     diverged = not all(map(math.isfinite, values.values()))
-    results = {} if diverged else {exam.key: {exam.metric: values[name]} for name, exam in job.exams.items()}
+    results = {} if diverged else {spec.key: {spec.metric: values[name]} for name, spec in job.evaluations.items()}
     return {
         **job.determinants,
         "tokens_trained": trained,

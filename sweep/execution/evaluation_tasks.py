@@ -7,7 +7,7 @@ import numpy as np
 
 from keepline.files import read_json
 from keepline.filtering.text.encoders import Encoder, load_encoder
-from keepline.sweep.execution.jobs import Exam
+from keepline.sweep.execution.jobs import EvaluationSpec
 from keepline.trainers.tasks import ChoiceTask, Example, FinetuneTask, Question, Task, TextTask
 
 TRAINING_ITEMS_PER_DEV_ITEM = 4
@@ -23,9 +23,9 @@ def question_of(item: Item, encoder: Encoder) -> Question:
 
 
 @lru_cache(32)
-def task_of(exam: Exam, tokenizer: str, end_token: int) -> Task:
-    stored, encoder = read_json(exam.file), load_encoder(tokenizer)
-    items = stored["items"][: exam.count]
+def task_of(spec: EvaluationSpec, tokenizer: str, end_token: int) -> Task:
+    stored, encoder = read_json(spec.file), load_encoder(tokenizer)
+    items = stored["items"][: spec.count]
     if stored["kind"] == "text":
         texts = [item["text"] for item in items]
         tokens, _ = encoder.encode_ended(texts, end_token, np.uint16)
@@ -37,5 +37,5 @@ def task_of(exam: Exam, tokenizer: str, end_token: int) -> Task:
     def example(item: Item) -> Example:
         return Example([ids.tolist() for ids in encoder.encode_each(item["sentences"])], labels.index(item["label"]))
 
-    train = stored["train"][: exam.count * TRAINING_ITEMS_PER_DEV_ITEM]
+    train = stored["train"][: spec.count * TRAINING_ITEMS_PER_DEV_ITEM]
     return FinetuneTask(list(map(example, train)), list(map(example, items)), len(labels))

@@ -1,7 +1,7 @@
 """A trial as a worker gets it, and the plain record that it leaves behind."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,21 +11,23 @@ from keepline.files import digest, read_json
 from keepline.trainers.recipe import TRAINER_VERSION, Recipe
 from keepline.trainers.shapes import Shape
 
-POOLS = "cache/pools"
+STAGED = "cache/staged"
+# Part of every stored trial's key.
+_PHASE_KEYS = ("pool", "tokens", "unique_tokens", "met_share")
 
 
 @dataclass(frozen=True)
 class Phase:
-    """`pool` names a folder of tokens by its content."""
+    """`staged` names a folder of tokens by its content."""
 
-    pool: str
+    staged: str
     tokens: int
     unique_tokens: int
     met_share: float
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvaluationSpec:
     """The first `count` items of the evaluation stored in `file`. Its results are recorded under `key`."""
 
     key: str
@@ -52,7 +54,7 @@ class Job:
     seed: int
     phases: tuple[Phase, ...]
     tokenizer: str
-    exams: Mapping[str, Exam]
+    evaluations: Mapping[str, EvaluationSpec]
     keep_model: bool = True
     custom: CustomTrainer | None = None
     trained_as: str = ""
@@ -65,7 +67,7 @@ class Job:
             "shape": asdict(self.shape),
             "recipe": asdict(self.recipe),
             "seed": self.seed,
-            "phases": [asdict(phase) for phase in self.phases],
+            "phases": [dict(zip(_PHASE_KEYS, astuple(phase), strict=True)) for phase in self.phases],
         }
 
     @cached_property
@@ -98,7 +100,7 @@ class Job:
     def is_done(self) -> bool:
         record = self.record()
         return bool(
-            record and (record["diverged"] or all(exam.key in record["results"] for exam in self.exams.values()))
+            record and (record["diverged"] or all(spec.key in record["results"] for spec in self.evaluations.values()))
         )
 
     def needs_training(self) -> bool:

@@ -10,11 +10,11 @@ from keepline.errors import InputError, TrialsFailed
 from keepline.files import digest, remove, write_json
 from keepline.filtering.tables.yields import Yield
 from keepline.filtering.text.tokenizer_files import TokenizerSettings, shrink
-from keepline.filtering.writers.staging import PoolOrder, stage
+from keepline.filtering.writers.staging import StagingOrder, stage
 from keepline.quantities import short
 from keepline.rules import Rule, Tier
 from keepline.sweep.execution import custom_trainer
-from keepline.sweep.execution.jobs import POOLS, Exam, Job, Launcher, Phase
+from keepline.sweep.execution.jobs import STAGED, EvaluationSpec, Job, Launcher, Phase
 from keepline.sweep.execution.progress import Progress
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import Rung
@@ -23,8 +23,8 @@ from keepline.sweep.method.trials import Result, Trial
 from keepline.sweep.planning.plan import Plan
 
 # A trial draws its spans from a seeded share of the arm this large, or from all of it.
-POOL_TOKENS, POOL_PER_TRIAL = 50_000_000, 3
-# Another vocabulary can leave a pool a little short. The trial then takes all of it.
+STAGED_TOKENS, STAGED_PER_TRIAL = 50_000_000, 3
+# Another vocabulary can leave an arm a little short. The trial then takes all of it.
 SHORTFALL = 0.9
 MORE_TEXT = "Give a larger sample, lower sweep.flops, or list looser filter.thresholds"
 
@@ -34,7 +34,7 @@ def _shortfall(trial: Trial, held: int) -> str | None:
     return needs if held < SHORTFALL * trial.unique_tokens else None
 
 
-class StudyLab:
+class StudyRunner:
     """`after_round` gets all results so far."""
 
     def __init__(
@@ -54,10 +54,10 @@ class StudyLab:
         self.results: list[Result] = []
         self.at_share, self.control = plan.candidates.at_share, plan.candidates.control
         for evaluation in evaluations:
-            exam = {"kind": evaluation.kind, "items": evaluation.items, "train": evaluation.train}
-            write_json(self._exam_file(evaluation), exam)
+            spec = {"kind": evaluation.kind, "items": evaluation.items, "train": evaluation.train}
+            write_json(self._items_file(evaluation), spec)
 
-    def _exam_file(self, evaluation: Evaluation) -> Path:
+    def _items_file(self, evaluation: Evaluation) -> Path:
         return self._storage / "cache" / "evaluations" / f"{evaluation.key}.json"
 
     def _tokenizer(self, vocab: int) -> str:
@@ -67,33 +67,33 @@ class StudyLab:
             self._tokenizers[vocab] = fitted if self._settings.tokenizer else shrink(fitted, vocab - 2)
         return self._tokenizers[vocab]
 
-    def _order(self, rule: Rule, tier: Tier, rung: Rung) -> PoolOrder:
+    def _order(self, rule: Rule, tier: Tier, rung: Rung) -> StagingOrder:
         if (asked := repr((rule, tier))) not in self._yields:
             (parts,) = self._scored.yields([rule], tier)
             self._yields[asked] = sum(parts, Yield())
         kept, tokenizer = self._yields[asked], self._tokenizer(rung.shape.vocab)
-        wanted = max(POOL_TOKENS, POOL_PER_TRIAL * rung.tokens)
+        wanted = max(STAGED_TOKENS, STAGED_PER_TRIAL * rung.tokens)
         share = min(1.0, 2.0 ** math.ceil(math.log2(wanted / max(1, kept.tokens))))
         name = digest(kept.identity, share, Path(tokenizer).name, rung.shape.end_token)
-        return PoolOrder(rule, tier, share, tokenizer, rung.shape.end_token, self._storage / POOLS / name)
+        return StagingOrder(rule, tier, share, tokenizer, rung.shape.end_token, self._storage / STAGED / name)
 
-    def _stage(self, orders: Sequence[PoolOrder]) -> None:
-        stage(self._scored.corpus, self._scored.views_under(order.rule for order in orders), orders)
+    def _stage(self, orders: Sequence[StagingOrder]) -> None:
+        stage(self._scored.corpus, self._scored.tables_under(order.rule for order in orders), orders)
 
-    def _sizes(self, orders: Sequence[PoolOrder]) -> list[int]:
+    def _sizes(self, orders: Sequence[StagingOrder]) -> list[int]:
         """Sizes are remembered, so that a finished study is replayed without tokenising anything."""
         corpus, stage_all = self._scored.corpus, cache(partial(self._stage, orders))
 
-        def measure(order: PoolOrder) -> int:
+        def measure(order: StagingOrder) -> int:
             stage_all()
             return (order.folder / "tokens.bin").stat().st_size // 2
 
-        return [corpus.remembered(f"pool-{order.folder.name}", partial(measure, order)) for order in orders]
+        return [corpus.cached(f"staged-{order.folder.name}", partial(measure, order)) for order in orders]
 
     def available_tokens(self, arm: Arm, rung: Rung) -> float:
         return max(1, self._sizes([self._order(arm.rule, Tier.KEPT, rung)])[0])
 
-    def _orders(self, trial: Trial) -> list[PoolOrder]:
+    def _orders(self, trial: Trial) -> list[StagingOrder]:
         tiers = (Tier.LOWER, Tier.KEPT) if trial.early_share else (Tier.KEPT,)
         return [self._order(trial.arm.rule, tier, trial.rung) for tier in tiers]
 
@@ -114,13 +114,13 @@ class StudyLab:
         return Phase(orders[0].folder.name, early, max(1, round(min(early, discards, *early_room))), 1.0), kept
 
     def job(self, trial: Trial, trained_as: str = "") -> Job:
-        recipe, exams = self._settings.recipe, {}
+        recipe, evaluations = self._settings.recipe, {}
         if trial.weight_decay is not None:
             recipe = replace(recipe, weight_decay=trial.weight_decay)
         for one in self._evaluations:
             count = one.count(trial.rung.tokens)
             key = digest(one.key, count, *([one.name, one.metric] if self._custom else []))
-            exams[one.name] = Exam(key, one.metric, self._exam_file(one), count)
+            evaluations[one.name] = EvaluationSpec(key, one.metric, self._items_file(one), count)
         shape, keep = trial.rung.shape, self._settings.keep_models
         return Job(
             self._storage,
@@ -129,7 +129,7 @@ class StudyLab:
             trial.seed,
             () if trained_as else self._phases(trial),
             self._tokenizer(shape.vocab),
-            exams,
+            evaluations,
             keep,
             self._custom,
             trained_as,
@@ -159,7 +159,9 @@ class StudyLab:
                 f"{trial.arm.id} trained on {record['tokens_trained']:,} tokens, not {trial.rung.tokens:,}; "
                 "arms that are not matched on tokens cannot be compared"
             )
-        metrics = {} if record["diverged"] else {name: record["results"][exam.key] for name, exam in job.exams.items()}
+        metrics = (
+            {} if record["diverged"] else {name: record["results"][spec.key] for name, spec in job.evaluations.items()}
+        )
         unique = sum(phase["unique_tokens"] for phase in record["phases"])
         details = (record["diverged"], job.key, record["seconds"], record["hardware"], record["curve"])
         return Result(trial, metrics, record["tokens_trained"], unique, *details)
@@ -197,5 +199,5 @@ class StudyLab:
             )
         return results
 
-    def clear_pools(self) -> None:
-        remove(self._storage / POOLS)
+    def clear_staged(self) -> None:
+        remove(self._storage / STAGED)

@@ -9,8 +9,8 @@ from typing import Any
 from keepline.files import atomic, fetched, readable, write_json
 from keepline.sweep.execution import custom_trainer
 from keepline.sweep.execution.evaluation_tasks import task_of
-from keepline.sweep.execution.jobs import POOLS, Job
-from keepline.trainers.stream import SPAN_CONTEXTS, Feed, Pool, Stream
+from keepline.sweep.execution.jobs import STAGED, Job
+from keepline.trainers.stream import SPAN_CONTEXTS, Feed, StagedText, Stream
 
 
 @contextmanager
@@ -18,8 +18,8 @@ def feed_of(job: Job) -> Iterator[Feed]:
     span, phases = SPAN_CONTEXTS * job.recipe.context(job.shape), []
     with ExitStack() as stack:
         for phase in job.phases:
-            pool = Pool.open(stack.enter_context(fetched(job.storage / POOLS / phase.pool)))
-            phases.append((Stream(pool, phase.unique_tokens, span, job.seed, phase.met_share), phase.tokens))
+            text = StagedText.open(stack.enter_context(fetched(job.storage / STAGED / phase.staged)))
+            phases.append((Stream(text, phase.unique_tokens, span, job.seed, phase.met_share), phase.tokens))
         yield Feed(phases)
 
 
@@ -60,10 +60,10 @@ def _run_builtin(job: Job) -> dict[str, Any]:
             save_file(model.state_dict(), partial)
         write_json(job.record_file, record)
     checkpoint.unlink(missing_ok=True)
-    for exam in () if record["diverged"] else job.exams.values():
-        if exam.key not in record["results"]:
-            task = task_of(exam, job.tokenizer, job.shape.end_token)
-            record["results"][exam.key] = evaluate(model, task, job.seed, machine)
+    for spec in () if record["diverged"] else job.evaluations.values():
+        if spec.key not in record["results"]:
+            task = task_of(spec, job.tokenizer, job.shape.end_token)
+            record["results"][spec.key] = evaluate(model, task, job.seed, machine)
     return record
 
 

@@ -35,11 +35,11 @@ class Search:
         ladder: Ladder,
         sweep: SweepSettings,
         suite: Suite,
-        lab: TrialRunner,
+        runner: TrialRunner,
         objective: str = "causal",
     ) -> None:
         self.arms, self.baseline, self.results = list(arms), arms[0], list[Result]()
-        self._ladder, self._sweep, self._suite, self._runner, self._objective = ladder, sweep, suite, lab, objective
+        self._ladder, self._sweep, self._suite, self._runner, self._objective = ladder, sweep, suite, runner, objective
         self._top, self._left = ladder.top, ladder.allowance
         self._seeds = list(range(min(sweep.seeds, FIRST_SEEDS)))
 

@@ -13,12 +13,12 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.scorers import SideFile
 from keepline.filtering.tables.profiles import profile
 from keepline.filtering.tables.scoring import score_shards
-from keepline.filtering.tables.shard_table import Columns, View
+from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.filtering.tables.yields import round_outward
 from keepline.quantities import percent
 from keepline.rules import Rule, Tier, as_typed
 from keepline.sweep.method.arms import Arm
-from keepline.sweep.planning.tally import Scored
+from keepline.sweep.planning.tally import ScoredCorpus
 
 GROUPS_SHOWN, WORDS_SHOWN, EXAMPLES_SHOWN, ARMS_WITH_EXAMPLES, WARNINGS_PER_GROUPING = 15, 30, 3, 20, 5
 # Chosen: a group is named when it keeps under this much of the share that the arm keeps overall.
@@ -69,17 +69,17 @@ def _sums(names: Sequence[str], ids: np.ndarray, weights: np.ndarray) -> dict[st
 
 
 def _shard_facts(
-    rules: Sequence[Rule], task: tuple[View, np.ndarray]
+    rules: Sequence[Rule], task: tuple[ShardTable, np.ndarray]
 ) -> tuple[dict[str, np.ndarray], np.ndarray, dict[str, np.ndarray]]:
     """A shard's sums by source, and for its sampled rows the tokens that each rule keeps and the scores."""
-    view, rows = task
-    columns = Columns(view)
+    shard_table, rows = task
+    columns = TableColumns(shard_table)
     source_ids, sources = columns.sources
     tokens = columns.get("tokens")
     counted = np.array([np.where(columns.trainable(rule), tokens, 0) for rule in rules])
-    by_source = _sums(sources, source_ids, counted) if view.reading.source_field else {}
+    by_source = _sums(sources, source_ids, counted) if shard_table.reading.source_field else {}
     largest = dict(sorted(by_source.items(), key=lambda item: -item[1][1])[:2000])
-    return largest, counted[:, rows], {name: as_typed(columns.get("score", name)[rows]) for name in view.scores}
+    return largest, counted[:, rows], {name: as_typed(columns.get("score", name)[rows]) for name in shard_table.scores}
 
 
 def _groups(sums: Mapping[str, np.ndarray], arms: Sequence[Arm]) -> list[Group]:
@@ -137,14 +137,17 @@ def _examples(
     ]
 
 
-def _probes(scored: Scored, arms: Sequence[Arm]) -> list[Group]:
+def _probes(scored: ScoredCorpus, arms: Sequence[Arm]) -> list[Group]:
     """The share of each probe's documents that each arm's cut would keep, among those that its scorer can score."""
     scorers = {name: scorer for name, scorer in scored.scorers.items() if not isinstance(scorer, SideFile)}
     groups = []
     for name, reading in scored.config.audit.probes.items() if scorers else ():
         corpus = Corpus.open(reading, scored.corpus.storage, scored.corpus.workers)
         tables = score_shards(corpus, scored.tokenizer, scorers)
-        parts = [Columns(View(shard, 0, reading, paths)) for shard, paths in zip(corpus.shards, tables, strict=True)]
+        parts = [
+            TableColumns(ShardTable(shard, 0, reading, paths))
+            for shard, paths in zip(corpus.shards, tables, strict=True)
+        ]
         kept: dict[str, float] = {}
         for arm in arms:
             if (cut := arm.rule.cut) and cut.scorer in scorers:
@@ -169,11 +172,11 @@ class _Sample:
         return self.scores[arm.rule.cut.scorer]
 
 
-def _sample(scored: Scored, arms: Sequence[Arm], table: pa.Table) -> _Sample:
+def _sample(scored: ScoredCorpus, arms: Sequence[Arm], table: pa.Table) -> _Sample:
     table = table.sort_by([("shard", "ascending"), ("row", "ascending")])
-    starts = np.searchsorted(table["shard"].to_numpy(), np.arange(1, len(scored.views)))
+    starts = np.searchsorted(table["shard"].to_numpy(), np.arange(1, len(scored.shard_tables)))
     rules = [scored.base, *(arm.rule for arm in arms)]
-    tasks = list(zip(scored.views_under(rules), np.split(table["row"].to_numpy(), starts), strict=True))
+    tasks = list(zip(scored.tables_under(rules), np.split(table["row"].to_numpy(), starts), strict=True))
     facts = list(scored.corpus.workers.map(partial(_shard_facts, rules), tasks))
     by_source: dict[str, np.ndarray] = {}
     for sums, *_ in facts:
@@ -188,7 +191,7 @@ def _sample(scored: Scored, arms: Sequence[Arm], table: pa.Table) -> _Sample:
     )
 
 
-def _warning(scored: Scored, sample: _Sample, by: str, group: Group, arm: Arm) -> str:
+def _warning(scored: ScoredCorpus, sample: _Sample, by: str, group: Group, arm: Arm) -> str:
     if by == "source":
         remedy = f"filter.exempt: [{group.name}] would keep it, and filter.per_source: true its share"
     else:
@@ -202,12 +205,12 @@ def _warning(scored: Scored, sample: _Sample, by: str, group: Group, arm: Arm) -
     )
 
 
-def audit_arms(scored: Scored, all_arms: Sequence[Arm], pick: str | None) -> Audit | None:
+def audit_arms(scored: ScoredCorpus, all_arms: Sequence[Arm], pick: str | None) -> Audit | None:
     settings = scored.config.audit
     arms = [arm for arm in all_arms if arm.rule.cut and arm.unique_tokens]
     if not arms or not settings.documents:
         return None
-    if not len(table := profile(scored.corpus, scored.views, settings.documents, settings.fields)):
+    if not len(table := profile(scored.corpus, scored.shard_tables, settings.documents, settings.fields)):
         return None
     sample = _sample(scored, arms, table)
     focus = next((arm for arm in arms if arm.id == pick), None) or min(arms, key=lambda arm: abs(arm.share - 0.5))

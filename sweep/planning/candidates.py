@@ -12,7 +12,7 @@ from keepline.sweep.config.thresholds import Threshold
 from keepline.sweep.method.arms import NO_FILTER, Arm
 from keepline.sweep.method.budget import Budget, effective
 from keepline.sweep.planning.scale import Scale
-from keepline.sweep.planning.tally import CONTROL, Scored
+from keepline.sweep.planning.tally import CONTROL, ScoredCorpus
 
 # Chosen: shares of tokens to try. The second set reaches further when the pool is over five times the budget.
 SHARES = (0.85, 0.7, 0.5, 0.3)
@@ -28,7 +28,7 @@ def _number(value: float) -> str:
 class Candidates:
     """Makes arms for one scored corpus and budget."""
 
-    scored: Scored
+    scored: ScoredCorpus
     scale: Scale
     budget: Budget
 

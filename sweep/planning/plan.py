@@ -27,7 +27,7 @@ from keepline.sweep.method.suite import Evaluation
 from keepline.sweep.planning.audit import Audit
 from keepline.sweep.planning.candidates import Candidates
 from keepline.sweep.planning.scale import measure_scale
-from keepline.sweep.planning.tally import Scored, score_corpus
+from keepline.sweep.planning.tally import ScoredCorpus, score_corpus
 from keepline.sweep.study.basis import Basis
 from keepline.sweep.study.migrations import Present
 from keepline.sweep.study.records import Answers
@@ -69,7 +69,7 @@ class Plan:
     audit: Audit | None = None
 
     @property
-    def scored(self) -> Scored:
+    def scored(self) -> ScoredCorpus:
         return self.candidates.scored
 
     @property
@@ -168,7 +168,7 @@ class Plan:
         }
 
 
-def _shapes(scored: Scored) -> Sequence[Shape]:
+def _shapes(scored: ScoredCorpus) -> Sequence[Shape]:
     """The grid, with the vocabulary of `trainer.tokenizer` if one is set."""
     if not (settings := scored.config.trainer.tokenizer):
         return GRID
@@ -202,7 +202,7 @@ def _basis(candidates: Candidates, evaluations: Sequence[Evaluation]) -> Basis:
     with suppress(InputError):  # a plan needs no trainer, and `run` says that it is missing
         custom = custom_trainer.describe(config)
     names = [one.label for one in (*config.filter.swept, *config.filter.before)]
-    tables = sorted(view.scores[name].parts[-2:] for view in scored.views for name in names)
+    tables = sorted(shard_table.scores[name].parts[-2:] for shard_table in scored.shard_tables for name in names)
     sides = [(one.higher_is_better, one.per_source, one.exempt, one.missing) for one in config.filter.swept]
     tokenizer = config.trainer.tokenizer and Path(scored.corpus.tokenizer(config.trainer.tokenizer)).name
     return Basis(

@@ -13,11 +13,11 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup.duplicates import Preference, deduplicate
 from keepline.filtering.scorers import Noise
 from keepline.filtering.tables.scoring import score_shards
-from keepline.filtering.tables.shard_table import Columns, View
+from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.filtering.tables.yields import Yield
 from keepline.quantities import short
 from keepline.rules import Cut, Rule
-from keepline.sweep.planning.tally import Scored
+from keepline.sweep.planning.tally import ScoredCorpus
 
 # Student's t for 95% with the fewest files that a sample reads.
 _Z = 2.04
@@ -78,33 +78,33 @@ class Scale:
         return max(kept.tokens, round(low * self.factor(rule))), round(high * self.factor(rule))
 
 
-def _characters(view: View) -> tuple[int, int]:
-    columns = Columns(view)
+def _characters(shard_table: ShardTable) -> tuple[int, int]:
+    columns = TableColumns(shard_table)
     chars = columns.get("chars").astype(np.int64)
     return int(chars.sum()), int(chars[columns.tiers(Rule()) == 0].sum())
 
 
-def open_pool(scored: Scored) -> Corpus:
+def open_pool(scored: ScoredCorpus) -> Corpus:
     settings, corpus = scored.config.corpus, scored.corpus
     reading = settings.reading.model_copy(update={"path": settings.pool or settings.path})
     return Corpus.open(reading, corpus.storage, corpus.workers, leave_out=scored.config.evaluation_paths)
 
 
-def _hash_pool(scored: Scored) -> tuple[int, int]:
+def _hash_pool(scored: ScoredCorpus) -> tuple[int, int]:
     """The whole pool's characters, in all and in distinct documents, from a pass that tokenises nothing."""
     pool = open_pool(scored)
     tables = score_shards(pool, None, {"hashes": Noise()})
     folder = pool.cache / "duplicates" / digest([paths["hashes"].parts[-2:] for paths in tables])
-    views = [
-        View(shard, index, pool.reading, paths, duplicates={repr(Rule()): folder})
+    shard_tables = [
+        ShardTable(shard, index, pool.reading, paths, duplicates={repr(Rule()): folder})
         for index, (shard, paths) in enumerate(zip(pool.shards, tables, strict=True))
     ]
-    deduplicate(pool, views, "exact", Preference(Cut("hashes"), False), "", folder)
-    total, unique = np.sum(list(pool.workers.map(_characters, views)), axis=0)
+    deduplicate(pool, shard_tables, "exact", Preference(Cut("hashes"), False), "", folder)
+    total, unique = np.sum(list(pool.workers.map(_characters, shard_tables)), axis=0)
     return int(total), int(unique)
 
 
-def measure_scale(scored: Scored) -> Scale:
+def measure_scale(scored: ScoredCorpus) -> Scale:
     settings, corpus = scored.config.corpus, scored.corpus
     if not settings.is_sample:
         return Scale((), ())

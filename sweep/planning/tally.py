@@ -13,7 +13,7 @@ from keepline.filtering.dedup.item_index import Guarded
 from keepline.filtering.dedup.overlap import find_overlap
 from keepline.filtering.scorers import Scorer
 from keepline.filtering.tables.scoring import score_shards
-from keepline.filtering.tables.shard_table import View
+from keepline.filtering.tables.shard_table import ShardTable
 from keepline.filtering.tables.yields import Distribution, Yield, count_records, distributions, yields_by_shard
 from keepline.rules import Bounds, Cut, Rule, Tier
 from keepline.sweep.config.settings import Config, ScoreSettings
@@ -35,20 +35,22 @@ def _bounds(distribution: Distribution, threshold: Threshold) -> Bounds:
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredCorpus:
     config: Config
     corpus: Corpus
     tokenizer: str
     scorers: dict[str, Scorer]
-    views: list[View]
+    shard_tables: list[ShardTable]
     _distributions: dict[str, dict[str, Distribution]] = field(default_factory=dict, init=False)
     _deduplicated: set[tuple[Path, str]] = field(default_factory=set, init=False)
 
     @cached_property
     def key(self) -> str:
         """Changes when any table does."""
-        tables = [[(name, path.parts[-2:]) for name, path in view.scores.items()] for view in self.views]
-        return digest(tables, list(self.views[0].overlap), self.config.filter.higher_is_better)
+        tables = [
+            [(name, path.parts[-2:]) for name, path in shard_table.scores.items()] for shard_table in self.shard_tables
+        ]
+        return digest(tables, list(self.shard_tables[0].overlap), self.config.filter.higher_is_better)
 
     def _preference(self, rule: Rule) -> Preference:
         """Without a filter, the copies that stay are those of the main scorer's thresholds."""
@@ -57,16 +59,16 @@ class Scored:
         settings = next(one for one in (*filters.swept, *filters.before, CONTROL) if one.label == cut.scorer)
         return Preference.of(cut, settings.higher_is_better, rule.fixed)
 
-    def views_under(self, rules: Iterable[Rule]) -> list[View]:
-        """The views, with the duplicates under each of `rules` marked."""
+    def tables_under(self, rules: Iterable[Rule]) -> list[ShardTable]:
+        """The shards' tables, with the duplicates under each of `rules` marked."""
         folders = {}
         for rule in (rule for rule in rules if rule.dedup != "none"):
             preference = self._preference(rule)
             folders[repr(rule)] = folder = self.corpus.cache / "duplicates" / digest(self.key, repr(preference))
             if (folder, rule.dedup) not in self._deduplicated:
-                deduplicate(self.corpus, self.views, rule.dedup, preference, self.tokenizer, folder)
+                deduplicate(self.corpus, self.shard_tables, rule.dedup, preference, self.tokenizer, folder)
                 self._deduplicated.add((folder, rule.dedup))
-        return [replace(view, duplicates=folders) for view in self.views]
+        return [replace(shard_table, duplicates=folders) for shard_table in self.shard_tables]
 
     @cached_property
     def fixed(self) -> tuple[Cut, ...]:
@@ -86,7 +88,7 @@ class Scored:
         key = digest(self.key, repr(question))
         if key not in self._distributions:
             cache = self.corpus.cache / "histograms" / f"{key}.parquet"
-            self._distributions[key] = distributions(self.views_under([rule]), *question, self.corpus.workers, cache)
+            self._distributions[key] = distributions(self.tables_under([rule]), *question, self.corpus.workers, cache)
         found = self._distributions[key]
         if not any(len(one.scores) for one in found.values()):
             raise InputError(f"no document is left for {settings.label} to cut; loosen filter.before or filter.exempt")
@@ -117,7 +119,7 @@ class Scored:
         """For each rule, its yield in each shard. Those that this study has not asked for before take one pass."""
         files = [self.corpus.cache / "yields" / f"{self._key_of(tier.name, rule)}.json" for rule in rules]
         if new := {file: rule for file, rule in zip(files, rules, strict=True) if not file.exists()}:
-            found = yields_by_shard(self.views_under(new.values()), list(new.values()), self.corpus.workers, tier)
+            found = yields_by_shard(self.tables_under(new.values()), list(new.values()), self.corpus.workers, tier)
             for file, parts in zip(new, found, strict=True):
                 write_json(file, [list(vars(part).values()) for part in parts])
         return [[Yield(*part) for part in read_json(file)] for file in files]
@@ -125,27 +127,29 @@ class Scored:
     def counts_under(self, rule: Rule) -> dict[str, int]:
         """Records by why they were set aside."""
         key, workers = self._key_of("counts", rule), self.corpus.workers
-        return dict(self.corpus.remembered(key, lambda: count_records(self.views_under([rule]), rule, workers)))
+        return dict(self.corpus.cached(key, lambda: count_records(self.tables_under([rule]), rule, workers)))
 
     @cached_property
     def counts(self) -> dict[str, int]:
         return self.counts_under(self.base)
 
-    def with_overlap(self) -> "Scored":
+    def with_overlap(self) -> "ScoredCorpus":
         """The corpus as it is, evaluation text and all."""
-        return replace(self, views=[replace(view, overlap={}) for view in self.views])
+        return replace(self, shard_tables=[replace(shard_table, overlap={}) for shard_table in self.shard_tables])
 
 
 def tabulate(
     config: Config, corpus: Corpus, tokenizer: str, scorers: dict[str, Scorer], guarded: Sequence[Guarded]
-) -> Scored:
+) -> ScoredCorpus:
     """Score `corpus` with a tokenizer and scorers that are already frozen, and mark its overlap with `guarded`."""
     tables = zip(corpus.shards, score_shards(corpus, tokenizer, scorers), find_overlap(corpus, guarded), strict=True)
-    views = [View(shard, index, corpus.reading, own, found) for index, (shard, own, found) in enumerate(tables)]
-    return Scored(config, corpus, tokenizer, scorers, views)
+    shard_tables = [
+        ShardTable(shard, index, corpus.reading, own, found) for index, (shard, own, found) in enumerate(tables)
+    ]
+    return ScoredCorpus(config, corpus, tokenizer, scorers, shard_tables)
 
 
-def _check(scored: Scored) -> None:
+def _check(scored: ScoredCorpus) -> None:
     corpus, swept = scored.config.corpus, scored.config.filter
     counts = scored.counts_under(Rule(dedup="none"))
     where = ", ".join(corpus.path)
@@ -170,7 +174,7 @@ def _check(scored: Scored) -> None:
                 )
 
 
-def score_corpus(config: Config, guarded: Sequence[Guarded], workers: Workers) -> Scored:
+def score_corpus(config: Config, guarded: Sequence[Guarded], workers: Workers) -> ScoredCorpus:
     settings = config.corpus
     share, held_out = settings.sample or 1.0, config.evaluation_paths
     corpus = Corpus.open(settings.reading, config.storage_root, workers, share, settings.seed, held_out)

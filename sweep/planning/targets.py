@@ -12,7 +12,7 @@ from keepline.filtering.dedup import overlap
 from keepline.filtering.scorers.classifier import features
 from keepline.sweep.evaluations.sets import PASSAGE_CHARS, guarded_of, own_words
 from keepline.sweep.method.suite import Evaluation
-from keepline.sweep.planning.tally import Scored
+from keepline.sweep.planning.tally import ScoredCorpus
 
 # Chosen. A true split leaves 10% of the corpus less target-like than the target's own lowest tenth.
 LOOKS_ALIKE_BELOW = 0.25
@@ -42,14 +42,14 @@ def _separability(evaluation: Evaluation, corpus: Corpus) -> float:
 
 def mirrors_corpus(evaluation: Evaluation, corpus: Corpus) -> bool:
     key = digest("separability", evaluation.key, corpus.key)
-    return corpus.remembered(key, lambda: _separability(evaluation, corpus)) < LOOKS_ALIKE_BELOW
+    return corpus.cached(key, lambda: _separability(evaluation, corpus)) < LOOKS_ALIKE_BELOW
 
 
-def _unseen(evaluation: Evaluation, scored: Scored, removed: Sequence[str]) -> Evaluation:
+def _unseen(evaluation: Evaluation, scored: ScoredCorpus, removed: Sequence[str]) -> Evaluation:
     if not evaluation.items or (key := digest(guarded_of(evaluation.items, evaluation.documents))) in removed:
         return evaluation
     texts = [" ".join(own_words(item)) for item in evaluation.items]
-    seen = overlap.seen_texts(texts, key, [view.overlap for view in scored.views], removed)
+    seen = overlap.seen_texts(texts, key, [shard_table.overlap for shard_table in scored.shard_tables], removed)
     if len(seen) == len(texts):
         raise InputError(
             f"eval.{evaluation.name} lies wholly inside text that this study has trained on; "
@@ -59,7 +59,7 @@ def _unseen(evaluation: Evaluation, scored: Scored, removed: Sequence[str]) -> E
 
 
 def fair_targets(
-    evaluations: Sequence[Evaluation], scored: Scored, removed: Sequence[str]
+    evaluations: Sequence[Evaluation], scored: ScoredCorpus, removed: Sequence[str]
 ) -> tuple[list[Evaluation], list[str]]:
     """The evaluations for trials from which the overlap of the sets in `removed` was kept, and notes on them."""
     fair, notes = [_unseen(one, scored, removed) for one in evaluations], []

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from keepline.errors import Damaged, InputError
-from keepline.files import PARTIAL, digest, place, read_json, reading_back, remote, write_json
+from keepline.files import PARTIAL, digest, read_json, reading_back, remote, to_path, write_json
 from keepline.filtering.dedup.item_index import Guarded
 from keepline.filtering.readers.folders import STUDY_MARK
 from keepline.locks import LOCK, locked
@@ -156,7 +156,7 @@ def _check_free(setting: str, location: str, corpus: Sequence[str]) -> None:
     if location.rstrip("/") in (path.rstrip("/") for path in corpus):
         raise InputError(f"{setting} is the corpus's own folder, {location}; choose another")
     try:
-        folder = place(location)
+        folder = to_path(location)
         is_file, marks = folder.is_file(), [name for name in (STUDY_MARK, SPARE_MARK) if (folder / name).exists()]
         if (stored := remote(folder)) and not marks:
             stored[0].ls(stored[1].partition("/")[0])  # a missing bucket is a typing mistake

@@ -33,7 +33,7 @@ def test_lanes_change_no_table_trial_or_export(
 
     def study(name):
         outcome = keepline.run(runnable, f"out={tmp_path / name}")
-        (view,) = outcome.plan.scored.views
+        (view,) = outcome.plan.scored.shard_tables
         repeats = {
             file.parent.name: np.load(file).tolist() for file in (tmp_path / name).glob("cache/duplicates/*/*/*")
         }

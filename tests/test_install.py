@@ -131,4 +131,6 @@ def test_pip_installs_a_git_url_with_no_constraints_and_it_runs_with_no_compiler
     # A million tokens is where a trial would be compiled, if it could be.
     small = ["budget.params=37k", "budget.tokens=1.1M", "filter.thresholds=[65%]"]
     small += ["sweep.seeds=1", "sweep.confirm=1", "sweep.map=false"]
-    assert "Keep " in run("keepline", "demo", *small, **bare)
+    run("keepline", "demo", *small, **bare)
+    decision = json.loads((work / "keepline-demo" / "study" / "decision.json").read_text())
+    assert decision["leader"].startswith("tokens_per_char<=") and decision["rung"]["tokens"] > 1e6

@@ -15,6 +15,7 @@ demo: .venv/.installed
 lint: .venv/.installed-wheels
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 # KenLM takes a minute to compile, mostly on one core, so the linters run meanwhile.

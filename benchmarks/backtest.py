@@ -13,6 +13,7 @@ import random
 from pathlib import Path
 
 import pandas as pd
+from whole_documents import write_scored
 
 import keepline
 from keepline.sweep.reporting.charts import budget_map, to_png
@@ -46,9 +47,10 @@ def shuffled_lines(*folders: Path) -> list[bytes]:
     return lines
 
 
-def classifier(reference: Path) -> dict:
-    """Reading documents whole makes a poor filter, so these pools show what happens when filtering loses."""
-    return {"classifier": {"reference": reference, "whole_documents": True}}
+def by_classifier(config: dict, reference: Path) -> dict:
+    scored = write_scored(config["corpus"]["path"], reference, "classifier", config["out"].with_suffix(".scored.jsonl"))
+    cut = {"score": {"column": "classifier"}, "keep": "above", "thresholds": SHARES}
+    return config | {"corpus": {"path": scored}, "filter": cut}
 
 
 def configs(data: Path, work: Path) -> dict[str, dict]:
@@ -64,7 +66,7 @@ def configs(data: Path, work: Path) -> dict[str, dict]:
         "audit": {"documents": 0},
     }
     plan = keepline.plan(whole)
-    scorer = {"tokens_per_char": plan.scored.corpus.tokenizer(plan.config.filter.score.tokenizer)}
+    scorer = {"tokens_per_char": plan.scored.scorers["tokens_per_char"]._file}
     web = shuffled_lines(data / "web")
 
     def sampled(pool: str, lines: list[bytes], **changes: dict) -> dict:
@@ -76,20 +78,14 @@ def configs(data: Path, work: Path) -> dict[str, dict]:
         pool: sampled(pool, web, filter=whole["filter"] | {"score": scorer}) for pool in ("equal", "third", "tenth")
     }
     mixture = shuffled_lines(data / "web", data / "other")
-    mixed = sampled(
-        "mixed",
-        mixture,
-        filter={"score": classifier(data / "curated"), "thresholds": SHARES},
-        eval={name: one for name, one in targets(data).items() if one["path"].parent != data / "other"},
-    )
-    by_answers = {
-        "filter": {"score": classifier(data / "other" / "stackexchange.jsonl.gz"), "thresholds": SHARES},
-        "eval": {name: whole["eval"][name] for name in FIRST_TARGETS},
-    }
-    answers = {"qa-whole": whole | by_answers | {"out": work / "qa-whole"}}
-    answers |= {pool: sampled(pool, web[::-1], **by_answers) for pool in ("qa-equal", "qa-third")}
+    prose = {name: one for name, one in targets(data).items() if one["path"].parent != data / "other"}
+    mixed = by_classifier(sampled("mixed", mixture, eval=prose), data / "curated")
+    first = {"eval": {name: whole["eval"][name] for name in FIRST_TARGETS}}
+    answers = {"qa-whole": whole | first | {"out": work / "qa-whole"}}
+    answers |= {pool: sampled(pool, web[::-1], **first) for pool in ("qa-equal", "qa-third")}
+    answers = {pool: by_classifier(one, data / "other" / "stackexchange.jsonl.gz") for pool, one in answers.items()}
     stop_words = {"python": f"{Path(__file__).resolve().with_name('stop_words.py')}:score"}
-    by_words = by_answers | {"filter": {"score": stop_words, "keep": "above", "thresholds": SHARES}}
+    by_words = first | {"filter": {"score": stop_words, "keep": "above", "thresholds": SHARES}}
     by_words = sampled("stop-words", mixture[::-1], **by_words)
     return {"whole": whole, **made, "mixed": mixed, **answers, "stop-words": by_words}
 
@@ -104,8 +100,8 @@ def scenario(config: dict, target: str, seeds: int) -> tuple[pd.DataFrame, pd.Da
     """A row for each way to choose, with two more ways to read keepline's own runs; and every run behind them."""
     result = keepline.backtest(judged_by(config, target), f"sweep.backtest_seeds={seeds}")
     decision, scores = result.outcome.decision, result.scores
-    board = [one.arm for one in decision.arms if one.arm.id in (decision.pick.id, *decision.tied)]
-    picks = {"the proxy's best mean": decision.leader, "the loosest arm not ruled out": board[0].id}
+    standing = [one.arm for one in decision.arms if one.arm.id in (decision.pick.id, *decision.tied)]
+    picks = {"the proxy's best mean": decision.leader, "the loosest arm not ruled out": standing[0].id}
     readings = [
         {"method": method, "pick": pick, "regret": scores[pick] - scores[result.best], "flops": decision.flops_spent}
         for method, pick in picks.items()

@@ -13,6 +13,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from whole_documents import write_scored
+
 import keepline
 
 
@@ -54,6 +56,7 @@ def sweep(data: Path, work: Path, web: list[dict]) -> None:
         write_models(web, records_in(data / "curated" / "wikipedia_en.jsonl.gz"), work)
     sample = [one | {"line_length": len(one["text"]) / (1 + one["text"].count("\n"))} for one in web[:350]]
     write_sample(sample, work / "sample.jsonl")
+    write_scored(work / "sample.jsonl", data / "curated", "whole_documents", work / "sample.jsonl")
     (work / "attributes").mkdir(exist_ok=True)
     stops = [{"id": one["id"], "attributes": {"stops": one["text"].count(". ") / len(one["text"])}} for one in sample]
     write_sample(stops, work / "attributes" / "sample.jsonl")
@@ -67,7 +70,7 @@ def sweep(data: Path, work: Path, web: list[dict]) -> None:
         {"score": {"side_file": {"path": work / "attributes", "name": "stops"}}, "keep": "above"},
         {"score": {"fasttext": work / "ft.bin"}},
         {"score": {"classifier": data / "curated"}},
-        {"score": {"classifier": {"reference": data / "curated", "whole_documents": True}}, "name": "whole_documents"},
+        {"score": {"column": "whole_documents"}, "keep": "above"},
         {"score": {"huggingface": sentiment}},
         {"score": {"perplexity": {"model": "distilbert/distilgpt2", "max_tokens": 48}}},
         {"score": {"kenlm": work / "wiki.arpa"}},

@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import logging
 import os
 import random
@@ -9,18 +10,15 @@ os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", M
 os.environ.update(OMP_NUM_THREADS="1")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
-import pytest  # noqa: E402
-from hypothesis import settings  # noqa: E402
-from isolation import s3_server  # noqa: E402
-from samples import read_jsonl, write_jsonl  # noqa: E402
+import pytest
+from hypothesis import settings
+from isolation import s3_server
+from samples import read_jsonl, write_jsonl
 
-from keepline.filtering.text import tokenizer_files  # noqa: E402
+from keepline.filtering.text import tokenizer_files
 from keepline.sweep.commands import run
-from keepline.sweep.commands.demo import write_demo  # noqa: E402
-from keepline.sweep.execution import (
-    ray_backend,
-    worker,  # noqa: E402
-)
+from keepline.sweep.commands.demo import write_demo
+from keepline.sweep.execution import ray_backend, worker
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
+TESTS = Path(__file__).parent
+
 
 def write_jsonl(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +54,7 @@ def yields(plan):
 def scores_of(plan):
     import pyarrow.parquet as pq
 
-    tables = [pq.read_table(view.scores[plan.config.filter.label]) for view in plan.scored.shard_tables]
+    tables = [pq.read_table(next(iter(table.scores.values()))) for table in plan.scored.shard_tables]
     return np.concatenate([table["score"].to_numpy() for table in tables])
 
 

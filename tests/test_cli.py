@@ -95,10 +95,13 @@ def test_users_text_stays_text_in_the_terminal(file, capsys, documents, tmp_path
 def test_credentials_are_never_shown(file, capsys):
     assert main(["plan", file, "corpus.path=nosuch://me:hunter2@localhost/x.jsonl?sig=hunter2"]) == 2
     assert "hunter2" not in capsys.readouterr().err
-    shown = as_yaml(
-        load_config(file, ["trainer.command=[env, HF_TOKEN=hunter2, go, --api-key, hunter2, --tokens, '{tokens}']"])
-    )
-    assert "hunter2" not in shown and "{tokens}" in shown
+    secrets = [
+        "trainer.command=[env, HF_TOKEN=hunter2, go]",
+        "mlflow.uri=db://hunter2",
+        "eval.a=https://a/b.jsonl?hunter2",
+    ]
+    shown = as_yaml(load_config(file, secrets).given)
+    assert "hunter2" not in shown and "- env" in shown and "https://a/b.jsonl" in shown
 
 
 @pytest.mark.parametrize("name", ready_configs())

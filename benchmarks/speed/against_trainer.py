@@ -29,13 +29,14 @@ def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
     from keepline.sweep.config.settings import EvalSettings
     from keepline.sweep.evaluations.sets import load_evaluation
     from keepline.trainers.tasks import TextTask
+    from keepline.workers import LocalWorkers
 
     config = {"out": work, "corpus": {"path": data / "web" / "c4.jsonl.gz"}, "budget": {"flops": 1e12}}
     scored = keepline.plan(config, "audit.documents=0", "tokenizer.vocab_size=4096").scored
     order = StagingOrder(
-        Rule(), Tier.KEPT, 1, shrink(scored.tokenizer, shape.vocab - 2), shape.end_token, work / "pool"
+        Rule(dedup="none"), Tier.KEPT, 1, shrink(scored.tokenizer, shape.vocab - 2), shape.end_token, work / "pool"
     )
-    stage(scored.corpus, scored.shard_tables, [order])
+    stage(LocalWorkers(), scored.shard_tables, [order])
     news = load_evaluation("news", EvalSettings(path=str(data / "eval" / "bbc_news.jsonl.gz")))
     texts = [item["text"] for item in news.items[:100]]
     tokens, _ = load_encoder(order.tokenizer).encode_ended(texts, shape.end_token, np.uint16)

@@ -1,7 +1,7 @@
 """What a sweep spends on anything but training."""
 
 import logging
-from dataclasses import replace
+from functools import partial
 
 from timing import CORES, Bench, command, timed
 
@@ -46,24 +46,26 @@ def _evaluation(bench: Bench, items: int) -> float:
 
 def bookkeeping(bench: Bench) -> None:
     """Evaluation, the report and MLflow, each at its usual size and at ten times that."""
-    from keepline.sweep.commands import run
+    from keepline.sweep.commands.session import Session, in_session
     from keepline.sweep.method import trials
-    from keepline.sweep.planning import plan
-    from keepline.sweep.reporting import report, tracking
+    from keepline.sweep.reporting import tracking
+
+    def publish_and_log(count: int, session: Session) -> tuple[float, ...]:
+        made, candidates = session.plan()
+        trial = trials.Trial(made.all_arms[0], made.outline.ladder.top, 0, "race", 1)
+        results = [
+            trials.Result(trial, {}, 1, 1, key=str(key), curve=[(step, 3.0) for step in range(40)])
+            for key in range(count)
+        ]
+        log = tracking.Tracker(session.config, session.study, made, []).log_trials
+        return timed(session.publish, made, candidates)[0], timed(log, [])[0], timed(log, results)[0]
 
     logging.getLogger("keepline").setLevel(logging.WARNING)
     for scale in (1, 10):
         shares = [f"{share * 90 / (4 * scale):g}%" for share in range(1, 4 * scale + 1)]
         config = bench.config(f"books-{scale}", bench.corpus(), filter={"thresholds": shares}, audit={})
         command("plan", config)
-        with run.open_session(config) as session:
-            made = plan.make_plan(session.config, session.study, session.workers)
-            page, _ = timed(report.publish, session.study, made)
-            curve = [(step, 3.0) for step in range(40)]
-            result = trials.Result(trials.Trial(made.all_arms[0], made.ladder.top, 0, "race", 1), {}, 1, 1, curve=curve)
-            tracker = tracking.Tracker(session.study, made, [])
-            opening, _ = timed(tracker.log_trials, [])
-            logged, _ = timed(tracker.log_trials, [replace(result, key=str(key)) for key in range(20 * scale)])
+        page, opening, logged = in_session(partial(publish_and_log, 20 * scale), config)
         print(
             f"evaluating {300 * scale} passages {_evaluation(bench, 300 * scale):.1f} s; the report of {4 * scale} "
             f"thresholds {page:.1f} s; a new MLflow store {opening:.1f} s, and {20 * scale} trials in it {logged:.1f} s"

@@ -13,13 +13,13 @@ import numpy as np
 import xxhash
 
 from keepline.files import read_array, write_array
-from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup.repeats import Keyed, find_repeats
 from keepline.filtering.readers.documents import Batch, read_documents
 from keepline.filtering.readers.shard_splits import ShardSplit, fill
 from keepline.filtering.tables.shard_table import EXCISION_FIELDS, ShardTable, TableColumns, without
 from keepline.filtering.text.encoders import load_encoder
 from keepline.filtering.text.ngrams import Words, matching_words, scramble, shingles
+from keepline.filtering.workspace import Workspace
 from keepline.rules import Cut, Rule, Tier
 
 # Cited: FineWeb's MinHash settings, which catch 77% of pairs at a similarity of 0.8 and nearly all at 0.9.
@@ -142,11 +142,16 @@ def _size(shard_table: ShardTable) -> tuple[int, int]:
 
 
 def deduplicate(
-    corpus: Corpus, shard_tables: Sequence[ShardTable], kind: str, preference: Preference, tokenizer: str, folder: Path
+    workspace: Workspace,
+    shard_tables: Sequence[ShardTable],
+    kind: str,
+    preference: Preference,
+    tokenizer: str,
+    folder: Path,
 ) -> None:
     """Fill `folder` with the tables of one kind of deduplication. The other kinds build on the exact one."""
-    workers, shards = corpus.workers, corpus.shards
-    records, chars = corpus.cached(
+    workers, shards = workspace.workers, [table.shard for table in shard_tables]
+    records, chars = workspace.cached(
         f"size-{folder.name}", lambda: np.sum(list(workers.map(_size, shard_tables)), 0).tolist()
     )
     find_repeats(partial(_exact_keys, preference), shard_tables, records, folder / "exact", workers)

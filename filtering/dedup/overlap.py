@@ -20,6 +20,7 @@ from keepline.filtering.readers.shard_splits import ShardSplit, fill
 from keepline.filtering.tables.scoring import content_hashes
 from keepline.filtering.tables.shard_table import Overlap
 from keepline.filtering.text.ngrams import Hashes, matching_words
+from keepline.filtering.workspace import Workspace
 
 # Measured on web pages: at 3, most runs that are passed over are the menus and notices of one site.
 BOILERPLATE_TEXTS = 3
@@ -61,19 +62,19 @@ def _find_boilerplate(task: tuple[Path, Sequence[Path]]) -> None:
     write_array(target, common)
 
 
-def find_overlap(corpus: Corpus, sets: Sequence[Guarded]) -> list[dict[str, Overlap]]:
+def find_overlap(workspace: Workspace, corpus: Corpus, sets: Sequence[Guarded]) -> list[dict[str, Overlap]]:
     """For each shard, its overlap with each set, under the set's digest."""
     folders = {}
     for guarded in sets:
-        folder = folders[digest(guarded)] = corpus.cache / "overlap" / digest(guarded)
+        folder = folders[digest(guarded)] = workspace.cache / "overlap" / digest(guarded)
         if not (folder / "index.npz").exists():
             write_arrays(folder / "index.npz", **vars(ItemIndex.of(guarded)))
     names = [digest(shard.fingerprint, corpus.reading.identity) for shard in corpus.shards]
     matches = [{key: folder / f"{name}.npy" for key, folder in folders.items()} for name in names]
-    fill(corpus.workers, partial(_scan, corpus.reading), _join, corpus.shards, corpus.shards, matches)
+    fill(workspace.workers, partial(_scan, corpus.reading), _join, corpus.shards, corpus.shards, matches)
     common = {key: folder / f"boilerplate-{digest(sorted(names))}.npy" for key, folder in folders.items()}
     lacking = [(file, [files[key] for files in matches]) for key, file in common.items() if not file.exists()]
-    list(corpus.workers.map(_find_boilerplate, lacking))
+    list(workspace.workers.map(_find_boilerplate, lacking))
     return [{key: Overlap(file, common[key]) for key, file in files.items()} for files in matches]
 
 

@@ -124,7 +124,7 @@ def _check_empty(shard: Shard, text_field: str) -> None:
 def read_documents(
     shard: Shard, reading: ReaderSettings, fields: Iterable[str] | None = None, shard_split: ShardSplit = WHOLE
 ) -> Iterator[Batch]:
-    """The records of a shard or of one split of it, in order. `fields` names what is needed besides the text; None is all."""
+    """The records of a shard or a split of it. `fields` names what is needed besides the text; None is all."""
     named = (reading.text_field, reading.source_field or reading.text_field)
     wanted = Wanted(reading.text_field, None if fields is None else (*named, *fields))
     has_text = False

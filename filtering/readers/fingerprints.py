@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import xxhash
 
+from keepline.errors import Damaged
 from keepline.files import digest, filesystem_of, read_json, write_json
 from keepline.workers import Workers
 
@@ -60,7 +61,7 @@ def fingerprints(urls: Sequence[str], cache: Path, workers: Workers) -> dict[str
             seconds = changed.timestamp() if isinstance(changed, datetime) else changed
             stamps[url] = digest(url, info["size"], seconds, str(info.get("created"))), seconds
     file, known = cache / "fingerprints.json", dict[str, str]()
-    with suppress(FileNotFoundError, ValueError):
+    with suppress(FileNotFoundError, Damaged):
         known = read_json(file)
     found |= {url: known[stamp] for url, (stamp, _) in stamps.items() if stamp in known}
     if unknown := [url for url in urls if url not in found]:

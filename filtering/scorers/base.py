@@ -10,6 +10,7 @@ from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.readers.documents import Batch
+from keepline.filtering.workspace import Workspace
 from keepline.settings import Settings
 
 Scores = NDArray[np.floating[Any]]
@@ -36,21 +37,21 @@ class Scorer(Settings):
 
     _version: Any = None
 
-    def version(self, corpus: Corpus) -> Any:
+    def version(self, workspace: Workspace) -> Any:
         """What tells one state of the files that it names from another."""
         return None
 
-    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
+    def prepare(self, workspace: Workspace, corpus: Corpus, counting_tokenizer: str) -> Self:
         """A copy that is ready to score, with whatever had to be fitted or trained."""
         ready = self.model_copy()
-        ready._version = self.version(corpus)
+        ready._version = self.version(workspace)
         return ready
 
-    def identity(self, corpus: Corpus) -> object:
+    def identity(self) -> object:
         """All that determines the scores of a prepared scorer, files by their content."""
         return self.model_dump()
 
-    def shard_identity(self, corpus: Corpus, shard: Shard) -> object:
+    def shard_identity(self, shard: Shard) -> object:
         """What determines one shard's scores besides that and the shard itself."""
         return None
 

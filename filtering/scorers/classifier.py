@@ -7,11 +7,12 @@ from typing import Annotated, Any, ClassVar, Self
 import numpy as np
 
 from keepline.errors import InputError
-from keepline.files import digest, read_array, to_path, write_array
+from keepline.files import digest, read_array, read_json, to_path, write_array, write_json
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.scorers.base import TextScorer
 from keepline.filtering.text.ngrams import split_words
+from keepline.filtering.workspace import Workspace
 from keepline.settings import shorthand
 
 FEATURE_BITS = 20
@@ -34,8 +35,8 @@ def features(texts: list[str]) -> Any:
     return normalize(counts)
 
 
-def passages(texts: list[str]) -> list[str]:
-    return [text[start : start + PASSAGE_CHARS] for text in texts for start in range(0, len(text), PASSAGE_CHARS)]
+def passages(texts: list[str], chars: int = PASSAGE_CHARS) -> list[str]:
+    return [text[start : start + chars] for text in texts for start in range(0, len(text), chars)]
 
 
 def fit(reference: list[str], pool: list[str]) -> Any:
@@ -60,37 +61,32 @@ class Classifier(TextScorer):
     main_setting: ClassVar[str] = "reference"
 
     reference: Annotated[ReaderSettings, shorthand("path")]
-    whole_documents: bool | None = None
 
     _file: str = ""
+    _passage_chars: int = PASSAGE_CHARS
 
-    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
-        reference = Corpus.open(self.reference, corpus.storage, corpus.workers)
-        folder, name = corpus.storage / "classifiers", digest(reference.key, corpus.key)
-        for_whole, for_passages = folder / f"{name}.npy", folder / f"{name}-passages.npy"
-        # A study goes on scoring as it began, or its stored thresholds would keep other documents.
-        whole = self.whole_documents
-        if whole is None:
-            whole = for_whole.exists() and not for_passages.exists()
-        file = for_whole if whole else for_passages
-        if not file.exists():
-            good, pool = passages(reference.sample(TRAINING_CHARS)), passages(corpus.sample(TRAINING_CHARS, seed=1))
-            if len(good) < 10:
-                raise InputError(
-                    f"{', '.join(self.reference.path)} is too little to train on; give 20 kB of text or more"
-                )
-            model = fit(good, pool)
+    def prepare(self, workspace: Workspace, corpus: Corpus, counting_tokenizer: str) -> Self:
+        reference, workers = Corpus.open(self.reference, workspace), workspace.workers
+        # A model's card says how it reads, so that a stored threshold always keeps the same documents.
+        card = workspace.storage / "classifiers" / f"{digest(reference.key, corpus.key)}.json"
+        if not card.exists():
+            write_json(card, {"weights": f"{card.stem}-passages.npy", "passage_chars": PASSAGE_CHARS})
+        about, ready = read_json(card), self.model_copy()
+        if not (file := card.with_name(about["weights"])).exists():
+            if len(good := passages(reference.sample(TRAINING_CHARS, workers))) < 10:
+                where = ", ".join(self.reference.path)
+                raise InputError(f"{where} is too little to train on; give 20 kB of text or more")
+            model = fit(good, passages(corpus.sample(TRAINING_CHARS, workers, seed=1)))
             write_array(file, np.append(model.coef_[0], model.intercept_))
-        ready = self.model_copy(update={"whole_documents": whole})
-        ready._file = str(file)
+        ready._file, ready._passage_chars = str(file), about["passage_chars"]
         return ready
 
-    def identity(self, corpus: Corpus) -> object:
+    def identity(self) -> object:
         return Path(self._file).name
 
     def score_texts(self, texts: list[str]) -> list[float]:
         weights = _weights(self._file)
-        cut = [[text] if self.whole_documents else passages([text]) for text in texts]
+        cut = [passages([text], self._passage_chars) for text in texts]
         pieces = [piece for own in cut for piece in own]
         owners, lengths = np.repeat(np.arange(len(cut)), list(map(len, cut))), list(map(len, pieces))
         odds = features(pieces) @ weights[:-1] + weights[-1]

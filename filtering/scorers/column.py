@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BeforeValidator
 
-from keepline.filtering.corpus import Corpus
 from keepline.filtering.formats.base import Block
 from keepline.filtering.readers.documents import Batch
 from keepline.filtering.records.fields import ABSENT, column, lookup, number
@@ -65,7 +64,7 @@ class Column(Scorer):
     aliases: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     spans: Spans = "auto"
 
-    def identity(self, corpus: Corpus) -> object:
+    def identity(self) -> object:
         return self.model_dump(exclude_defaults=True)
 
     def fields(self) -> tuple[str, ...]:

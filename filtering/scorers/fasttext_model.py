@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from keepline.errors import InputError
-from keepline.filtering.corpus import Corpus
 from keepline.filtering.scorers.base import TextScorer, require
+from keepline.filtering.workspace import Workspace
 from keepline.settings import LocalFile
 
 PREFIX = "__label__"
@@ -40,10 +40,10 @@ class FastText(TextScorer):
     model: LocalFile
     label: str = "hq"
 
-    def version(self, corpus: Corpus) -> str:
-        return corpus.fingerprint(self.model)
+    def version(self, workspace: Workspace) -> str:
+        return workspace.fingerprint(self.model)
 
-    def identity(self, corpus: Corpus) -> object:
+    def identity(self) -> object:
         return self._version, self.label
 
     def score_texts(self, texts: list[str]) -> list[float]:

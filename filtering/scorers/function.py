@@ -10,6 +10,7 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.readers.documents import Batch
 from keepline.filtering.records.fields import number
 from keepline.filtering.scorers.base import Scorer, Scores
+from keepline.filtering.workspace import Workspace
 
 
 class Function(Scorer):
@@ -23,16 +24,16 @@ class Function(Scorer):
 
     _loading: str = ""
 
-    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
-        ready = super().prepare(corpus, counting_tokenizer)
+    def prepare(self, workspace: Workspace, corpus: Corpus, counting_tokenizer: str) -> Self:
+        ready = super().prepare(workspace, corpus, counting_tokenizer)
         # Each command loads it anew, for the files that it reads on import.
         ready._loading = os.urandom(8).hex()
         return ready
 
-    def version(self, corpus: Corpus) -> str:
+    def version(self, workspace: Workspace) -> str:
         return user_code.version(self.function)
 
-    def identity(self, corpus: Corpus) -> object:
+    def identity(self) -> object:
         return self._version, self.takes
 
     def fields(self) -> tuple[str, ...] | None:

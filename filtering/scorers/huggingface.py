@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from keepline.errors import InputError
-from keepline.filtering.corpus import Corpus
 from keepline.filtering.scorers.base import TextScorer, require
+from keepline.filtering.workspace import Workspace
 from keepline.settings import PathOrHubName
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
@@ -46,10 +46,10 @@ class TransformerScorer(TextScorer):
     model: PathOrHubName
     max_tokens: int = Field(512, ge=2)
 
-    def version(self, corpus: Corpus) -> str:
-        return corpus.fingerprint(self.model)
+    def version(self, workspace: Workspace) -> str:
+        return workspace.fingerprint(self.model)
 
-    def identity(self, corpus: Corpus) -> object:
+    def identity(self) -> object:
         return self.model_dump() | {"model": self._version}
 
     def score_padded(self, model: Any, ids: Any, mask: Any) -> Any:

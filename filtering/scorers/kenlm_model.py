@@ -4,9 +4,9 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from keepline.errors import InputError
-from keepline.filtering.corpus import Corpus
 from keepline.filtering.scorers import ccnet
 from keepline.filtering.scorers.base import TextScorer, require
+from keepline.filtering.workspace import Workspace
 from keepline.settings import LocalFile
 
 
@@ -40,10 +40,10 @@ class KenLM(TextScorer):
     def normalizes(self) -> bool:
         return bool(self.sentencepiece) if self.normalize is None else self.normalize
 
-    def version(self, corpus: Corpus) -> tuple[str, ...]:
-        return tuple(corpus.fingerprint(file) for file in (self.model, self.sentencepiece) if file)
+    def version(self, workspace: Workspace) -> tuple[str, ...]:
+        return tuple(workspace.fingerprint(file) for file in (self.model, self.sentencepiece) if file)
 
-    def identity(self, corpus: Corpus) -> object:
+    def identity(self) -> object:
         return self._version, "ccnet" if self.normalizes else self.lowercase
 
     def score_texts(self, texts: list[str]) -> list[float]:

@@ -11,8 +11,10 @@ from keepline.errors import InputError
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.readers.documents import Batch
 from keepline.filtering.scorers.base import Scorer, Scores
+from keepline.filtering.study_tokenizers import frozen_tokenizer, tokenizers_by_source
 from keepline.filtering.text.encoders import PLAIN, Encoded, load_encoder, unusual_characters
 from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSettings
+from keepline.filtering.workspace import Workspace
 
 LONG_WORD = 30
 _IS_WORD = bytes(byte not in b" \t\n\r" for byte in range(256))
@@ -117,17 +119,17 @@ class Ratio(Scorer):
     _file: str = ""
     _source_files: dict[str, str] = {}
 
-    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
+    def prepare(self, workspace: Workspace, corpus: Corpus, counting_tokenizer: str) -> Self:
         ready = self.model_copy()
-        ready._file = corpus.tokenizer(self.tokenizer) if self.tokenizer else counting_tokenizer
+        ready._file = frozen_tokenizer(workspace, corpus, self.tokenizer) if self.tokenizer else counting_tokenizer
         if self.fit_per_source:
             settings = self.tokenizer or TokenizerSettings()
             if settings.name or not corpus.reading.source_field:
                 raise InputError("fit_per_source needs corpus.source_field, and a tokenizer that is fitted, not named")
-            ready._source_files = corpus.tokenizers_by_source(settings)
+            ready._source_files = tokenizers_by_source(workspace, corpus, settings)
         return ready
 
-    def identity(self, corpus: Corpus) -> object:
+    def identity(self) -> object:
         return Path(self._file).name, {source: Path(file).name for source, file in self._source_files.items()}
 
     def score(self, batch: Batch) -> Scores:

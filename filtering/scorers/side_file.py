@@ -16,6 +16,7 @@ from keepline.filtering.records.fields import ABSENT, column, label, lookup
 from keepline.filtering.scorers.base import Scorer, Scores
 from keepline.filtering.scorers.column import Precision, precision_of, read_scores
 from keepline.filtering.scorers.spans import SIGNALS, Spans, are_flags
+from keepline.filtering.workspace import Workspace
 from keepline.settings import Locations
 
 CONTAINERS = ("attributes", SIGNALS)
@@ -80,12 +81,12 @@ class SideFile(Scorer):
     _sides: dict[tuple[str, ...], list[Shard]] = {}
     _reading: ReaderSettings
 
-    def prepare(self, corpus: Corpus, counting_tokenizer: str) -> Self:
+    def prepare(self, workspace: Workspace, corpus: Corpus, counting_tokenizer: str) -> Self:
         ready = self.model_copy()
         ready._sides, ready._reading = {}, corpus.reading
         listing = list_shards(ReaderSettings(path=self.path, text_field="id"))
         # Each side file under every tail of its path.
-        for side in fingerprinted(listing, corpus.cache, corpus.workers).shards:
+        for side in fingerprinted(listing, workspace.cache, workspace.workers).shards:
             parts = _path_parts(side)
             for depth in range(1, len(parts)):
                 ready._sides.setdefault(tuple(parts[-depth:]), []).append(side)
@@ -102,10 +103,10 @@ class SideFile(Scorer):
     def _lines(self, shard: Shard) -> _Lines:
         return _read(self._side(shard), self.name, self._reading.id_field)
 
-    def identity(self, corpus: Corpus) -> object:
+    def identity(self) -> object:
         return self.name if self.spans == "auto" else (self.name, self.spans)
 
-    def shard_identity(self, corpus: Corpus, shard: Shard) -> object:
+    def shard_identity(self, shard: Shard) -> object:
         return self._side(shard).fingerprint
 
     def fields(self) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from keepline.filtering.readers.shard_splits import ShardSplit, scan_splits
 from keepline.filtering.records.fields import label, lookup
 from keepline.filtering.tables.scoring import below_share
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns
+from keepline.filtering.workspace import Workspace
 
 URL_FIELDS = ("url", "metadata.url", "meta.url")
 EXAMINED_CHARS, SHOWN_CHARS = 3000, 400
@@ -128,11 +129,13 @@ def _usable(shard_table: ShardTable) -> int:
     return int((TableColumns(shard_table).get("status") == 0).sum())
 
 
-def _build(corpus: Corpus, shard_tables: Sequence[ShardTable], documents: int, fields: Sequence[str]) -> pa.Table:
+def _build(
+    workspace: Workspace, corpus: Corpus, shard_tables: Sequence[ShardTable], documents: int, fields: Sequence[str]
+) -> pa.Table:
     tasks = [(index, shard_tables[index]) for index in shards_to_sample(corpus.shards)]
-    usable = sum(corpus.workers.map(_usable, [shard_table for _, shard_table in tasks]))
+    usable = sum(workspace.workers.map(_usable, [shard_table for _, shard_table in tasks]))
     task = partial(_profile_shard, min(1.0, documents / max(1, usable)), fields)
-    parts = scan_splits(corpus.workers, task, [shard_table.shard for _, shard_table in tasks], tasks)
+    parts = scan_splits(workspace.workers, task, [shard_table.shard for _, shard_table in tasks], tasks)
     rows = sorted((row for part in parts for row in part), key=lambda row: (row["shard"], row["row"]))
     for field in fields:
         if not any(row[f"by:{field}"] for row in rows):
@@ -145,12 +148,14 @@ def _build(corpus: Corpus, shard_tables: Sequence[ShardTable], documents: int, f
     return pa.Table.from_pylist([row | {"by:topic": topic} for row, topic in zip(rows, topics, strict=True)])
 
 
-def profile(corpus: Corpus, shard_tables: Sequence[ShardTable], documents: int, fields: Sequence[str]) -> pa.Table:
+def profile(
+    workspace: Workspace, corpus: Corpus, shard_tables: Sequence[ShardTable], documents: int, fields: Sequence[str]
+) -> pa.Table:
     """A row for each sampled document, with its `shard` and `row`. Columns named `by:...` sort it into groups."""
     shards = [shard.fingerprint for shard in corpus.shards]
     key = digest(shards, corpus.reading.identity, corpus.document_share, corpus.seed, documents, fields, "py3langid")
-    path = corpus.cache / "profiles" / f"{key}.parquet"
+    path = workspace.cache / "profiles" / f"{key}.parquet"
     if not path.exists():
         with atomic(path) as partial_path:
-            pq.write_table(_build(corpus, shard_tables, documents, fields), partial_path)
+            pq.write_table(_build(workspace, corpus, shard_tables, documents, fields), partial_path)
     return read_table(path)

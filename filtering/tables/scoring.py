@@ -22,6 +22,7 @@ from keepline.filtering.scorers import Scorer, kind_of
 from keepline.filtering.tables.spot_check import current_edition
 from keepline.filtering.text.encoders import load_encoder
 from keepline.filtering.text.ngrams import Hashes, scramble
+from keepline.filtering.workspace import Workspace
 
 GROUP_ROWS = 100_000
 SCHEMA = pa.schema(
@@ -132,19 +133,21 @@ def _join(target: Path, parts: list[Path]) -> None:
             write(files[index % len(files)].read_row_group(index // len(files)))
 
 
-def _tables_of(corpus: Corpus, common: object, name: str, scorer: Scorer) -> list[Path]:
-    identity = scorer.identity(corpus)
-    files = {one: f"{digest(one.fingerprint, scorer.shard_identity(corpus, one))}.parquet" for one in corpus.shards}
+def _tables_of(storage: Path, corpus: Corpus, common: object, name: str, scorer: Scorer) -> list[Path]:
+    identity = scorer.identity()
+    files = {one: f"{digest(one.fingerprint, scorer.shard_identity(one))}.parquet" for one in corpus.shards}
 
     def folder_of(edition: int) -> Path:
         key = digest(common, identity, edition) if edition else digest(common, identity)
-        return corpus.storage / "scores" / f"{kind_of(scorer)}-{key}"
+        return storage / "scores" / f"{kind_of(scorer)}-{key}"
 
     folder = folder_of(current_edition(name, scorer, corpus.reading, files, folder_of) if scorer.spot_checked else 0)
     return [folder / files[shard] for shard in corpus.shards]
 
 
-def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Scorer]) -> list[dict[str, Path]]:
+def score_shards(
+    workspace: Workspace, corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Scorer]
+) -> list[dict[str, Path]]:
     """For each shard, the table of each prepared scorer. Only missing tables are computed, in one pass."""
     common = (
         CACHE_VERSION,
@@ -152,9 +155,9 @@ def score_shards(corpus: Corpus, tokenizer: str | None, scorers: Mapping[str, Sc
         tokenizer and Path(tokenizer).name,
         (corpus.document_share, corpus.seed) if corpus.document_share < 1 else None,
     )
-    paths = {name: _tables_of(corpus, common, name, scorer) for name, scorer in scorers.items()}
+    paths = {name: _tables_of(workspace.storage, corpus, common, name, scorer) for name, scorer in scorers.items()}
     tables = [{name: paths[name][index] for name in scorers} for index in range(len(corpus.shards))]
     job = _Pass(corpus.reading, tokenizer, scorers, corpus.document_share, corpus.seed)
     neural = any(scorer.neural for scorer in scorers.values())
-    fill(corpus.workers, partial(_score_split, job), _join, corpus.shards, corpus.shards, tables, neural)
+    fill(workspace.workers, partial(_score_split, job), _join, corpus.shards, corpus.shards, tables, neural)
     return tables

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from keepline.errors import InputError
+from keepline.errors import Damaged, InputError
 from keepline.files import digest, read_json, write_json
 
 TIMEOUT_SECONDS = 10
@@ -39,7 +39,7 @@ def pin(name: str, file: str, cache: Path) -> Pinned:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     note, seen, present = cache / "hub" / f"{digest(name, file)}.json", None, None
-    with suppress(FileNotFoundError, ValueError):
+    with suppress(FileNotFoundError, Damaged):
         seen = read_json(note)
     with suppress(Exception):  # whatever keeps the Hub from answering; a wrong name is reported on loading
         present = get_hf_file_metadata(hf_hub_url(name, file), timeout=TIMEOUT_SECONDS).commit_hash

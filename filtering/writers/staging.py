@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from keepline.files import atomic_file, digest, read_arrays, remove, write_arrays
-from keepline.filtering.corpus import Corpus
 from keepline.filtering.readers.documents import Batch, read_documents
 from keepline.filtering.readers.shard_splits import ShardSplit, scan_splits
 from keepline.filtering.tables.scoring import below_share
@@ -18,6 +17,7 @@ from keepline.filtering.tables.shard_table import ShardTable, TableColumns, with
 from keepline.filtering.text.encoders import load_encoder
 from keepline.filtering.text.ngrams import Hashes, scramble, shingles, split_words
 from keepline.rules import Rule, Tier
+from keepline.workers import Workers
 
 _STAGING_SALT = 7919
 
@@ -114,8 +114,10 @@ def _is_staged(order: StagingOrder) -> bool:
     return whole and tokens.stat().st_size == 2 * read_arrays(order.index)["lengths"].sum()
 
 
-def stage(corpus: Corpus, shard_tables: Sequence[ShardTable], orders: Sequence[StagingOrder]) -> None:
+def stage(workers: Workers, shard_tables: Sequence[ShardTable], orders: Sequence[StagingOrder]) -> None:
     """Write the folders that do not exist yet, in one pass over the corpus."""
     if missing := [order for order in {order.folder: order for order in orders}.values() if not _is_staged(order)]:
-        names = list(scan_splits(corpus.workers, partial(_stage_split, missing), corpus.shards, shard_tables))
-        list(corpus.workers.map(partial(_merge, names), missing))
+        names = list(
+            scan_splits(workers, partial(_stage_split, missing), [table.shard for table in shard_tables], shard_tables)
+        )
+        list(workers.map(partial(_merge, names), missing))

@@ -8,7 +8,7 @@ import numpy as np
 
 from keepline.errors import InputError
 from keepline.files import read_json, to_path
-from keepline.filtering.corpus import Corpus
+from keepline.filtering.study_tokenizers import declared_tokens
 from keepline.filtering.text.special_tokens import (
     Declared,
     declared_end,
@@ -18,6 +18,7 @@ from keepline.filtering.text.special_tokens import (
     vocabulary,
 )
 from keepline.filtering.text.tokenizer_files import END_OF_TEXT, TokenizerSettings, with_special
+from keepline.filtering.workspace import Workspace
 
 
 class TokenFormat:
@@ -56,13 +57,14 @@ class Tokens:
     end_token: int
 
 
-def token_files(corpus: Corpus, settings: TokenizerSettings, layout: str, end_token: str | None) -> Tokens:
-    tokenizer = corpus.tokenizer(settings)
+def token_files(
+    workspace: Workspace, tokenizer: str, settings: TokenizerSettings, layout: str, end_token: str | None
+) -> Tokens:
     spec = read_json(to_path(tokenizer))
     vocab, unknown = vocabulary(spec), unknown_token(spec)
     # A fitted tokenizer is known by its one special token, also when it is named as a file.
     fitted = END_OF_TEXT if special_in(spec) - {unknown} == {END_OF_TEXT} else None
-    end = end_token or declared_end(spec, corpus.declared(settings)) or fitted
+    end = end_token or declared_end(spec, declared_tokens(workspace, settings)) or fitted
     mend = "set export.end_token to the token of this tokenizer that ends a document"
     if end is None:
         raise InputError(f"{settings.name} declares no end token; {mend}")

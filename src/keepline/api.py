@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from keepline.sweep.commands.export import Export
     from keepline.sweep.commands.fit import Fit
     from keepline.sweep.commands.init import InitResult
-    from keepline.sweep.commands.run import Outcome
+    from keepline.sweep.commands.outcome import Outcome
     from keepline.sweep.config.loading import Source
     from keepline.sweep.method.budget_map import BudgetMap
     from keepline.sweep.planning.plan import Plan
@@ -24,14 +24,16 @@ PathLike = str | os.PathLike[str]
 
 def plan(config: Source, *overrides: str) -> Plan:
     """Score the corpus, once, and work out each threshold's yield, epochs and effective data. Trains nothing."""
-    from keepline.sweep.commands.run import in_session, plan_study
+    from keepline.sweep.commands.plan import plan_study
+    from keepline.sweep.commands.session import in_session
 
     return in_session(plan_study, config, overrides)
 
 
 def run(config: Source, *overrides: str) -> Outcome:
     """Plan, train the ablations, decide and report. Called again, it resumes."""
-    from keepline.sweep.commands.run import in_session, run_study
+    from keepline.sweep.commands.run import run_study
+    from keepline.sweep.commands.session import in_session
 
     return in_session(run_study, config, overrides)
 
@@ -39,7 +41,7 @@ def run(config: Source, *overrides: str) -> Outcome:
 def backtest(config: Source, *overrides: str) -> Backtest:
     """Run the study, then train every candidate at the full budget to see how good the pick was."""
     from keepline.sweep.commands.backtest import backtest_study
-    from keepline.sweep.commands.run import in_session
+    from keepline.sweep.commands.session import in_session
 
     return in_session(backtest_study, config, overrides)
 
@@ -47,14 +49,15 @@ def backtest(config: Source, *overrides: str) -> Backtest:
 def export(config: Source, *overrides: str) -> Export:
     """Write the corpus in tiers, at the study's decision or at `export.threshold`."""
     from keepline.sweep.commands.export import export_study
-    from keepline.sweep.commands.run import in_session
+    from keepline.sweep.commands.session import in_session
 
     return in_session(export_study, config, overrides)
 
 
 def budget_map(config: Source, *overrides: str) -> BudgetMap:
     """A finished study's budget map; `.at(tokens).pick` is the best arm at any budget. Trains and writes nothing."""
-    from keepline.sweep.commands.run import in_session, stored_map
+    from keepline.sweep.commands.plan import stored_map
+    from keepline.sweep.commands.session import in_session
 
     return in_session(stored_map, config, overrides)
 

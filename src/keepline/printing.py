@@ -6,30 +6,42 @@ from pathlib import Path
 from keepline import api
 from keepline.errors import log, redact
 from keepline.quantities import flops, percent, short
-from keepline.sweep.commands.run import Outcome
+from keepline.sweep.commands.demo import ABOUT, write_demo
+from keepline.sweep.commands.outcome import Outcome
 from keepline.sweep.config.loading import load_config
+from keepline.sweep.config.settings import Config
+from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting import summary
 from keepline.sweep.reporting.terminal import say, show_decision, show_map, show_plan, table
+from keepline.sweep.study.store import Files
 
 WARNINGS_SHOWN = 6
 
 
-def _show_outcome(outcome: Outcome) -> int:
-    show_plan(outcome.plan)
-    say(outcome.plan.audit.warnings[:WARNINGS_SHOWN] if outcome.plan.audit else [])
+def _config(arguments: Namespace) -> Config:
+    return load_config(arguments.config, arguments.overrides)
+
+
+def _show_plan(config: Config, plan: Plan) -> None:
+    say(summary.about_corpus(config, plan))
+    show_plan(plan)
+    say(plan.audit.warnings[:WARNINGS_SHOWN] if plan.audit else [])
+
+
+def _show_outcome(config: Config, outcome: Outcome) -> int:
+    _show_plan(config, outcome.plan)
     if outcome.budget_map:
         show_map(outcome.budget_map)
     show_decision(outcome.decision)
-    say([f"Report: {Path(outcome.plan.config.out, 'report.html')}"])
+    say([f"Report: {Files.under(config.out).report}"])
     say(outcome.summary)
     return int(outcome.decision.diverged > 0)
 
 
 def demo(arguments: Namespace) -> int:
-    from keepline.sweep.commands.demo import ABOUT
-
     log.info(ABOUT)
-    return _show_outcome(api.demo(arguments.folder, *arguments.overrides))
+    config = load_config(write_demo(Path(arguments.folder)), arguments.overrides)
+    return _show_outcome(config, api.run(config))
 
 
 def init(arguments: Namespace) -> None:
@@ -50,25 +62,22 @@ def init(arguments: Namespace) -> None:
 
 
 def plan(arguments: Namespace) -> None:
-    made = api.plan(arguments.config, *arguments.overrides)
-    show_plan(made)
-    say(made.audit.warnings[:WARNINGS_SHOWN] if made.audit else [])
-    say([*summary.about_sweep(made), *summary.about_map(made), f"Report: {Path(made.config.out, 'report.html')}"])
+    _show_plan(config := _config(arguments), made := api.plan(config))
+    say([*summary.about_sweep(made), *summary.about_map(made), f"Report: {Files.under(config.out).report}"])
 
 
 def run(arguments: Namespace) -> int:
-    return _show_outcome(api.run(arguments.config, *arguments.overrides))
+    return _show_outcome(config := _config(arguments), api.run(config))
 
 
 def map(arguments: Namespace) -> None:
-    fitted = api.budget_map(arguments.config, *arguments.overrides)
-    show_map(fitted)
-    say([summary.about_point(fitted.at(load_config(arguments.config, arguments.overrides).budget.resolve().tokens))])
+    show_map(fitted := api.budget_map(config := _config(arguments)))
+    say([summary.about_point(fitted.at(config.budget.resolve().tokens))])
 
 
 def backtest(arguments: Namespace) -> None:
-    result = api.backtest(arguments.config, *arguments.overrides)
-    _show_outcome(result.outcome)
+    result = api.backtest(config := _config(arguments))
+    _show_outcome(config, result.outcome)
     table(
         ["at the full budget", result.unit, ""],
         [[arm, f"{score:.4f}", "<- best" * (arm == result.best)] for arm, score in result.scores.items()],

@@ -1,5 +1,6 @@
 """Where per-shard work runs. Every step is a function mapped over shards or hash partitions."""
 
+import os
 import signal
 import threading
 import warnings
@@ -42,6 +43,15 @@ def cores() -> int:
     import joblib
 
     return int(joblib.cpu_count())
+
+
+def gpu_count() -> int:
+    """torch is slow to import, so it is asked only on a machine with NVIDIA's driver."""
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
 
 
 def _load(task: object) -> None:

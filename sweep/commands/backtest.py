@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from keepline.errors import InputError, TrialsFailed
 from keepline.files import write_json
 from keepline.filtering.scorers import Ratio
 from keepline.quantities import short
-from keepline.sweep.commands.run import Outcome, Session, conclude, run_study
+from keepline.sweep.commands.outcome import Outcome, conclude
+from keepline.sweep.commands.run import run_study
+from keepline.sweep.commands.session import Session
+from keepline.sweep.config.settings import Config
 from keepline.sweep.config.thresholds import Threshold
 from keepline.sweep.evaluations.sets import weights_of
 from keepline.sweep.execution.progress import Progress
@@ -16,10 +19,11 @@ from keepline.sweep.execution.runner import StudyRunner
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import SAME_SIZE, Rung
 from keepline.sweep.method.suite import Suite, compare
-from keepline.sweep.method.trials import BACKTEST_SEEDS, Result, trials_of
-from keepline.sweep.planning.plan import make_plan
+from keepline.sweep.method.trials import BACKTEST_SEEDS, Result, Trial, trials_of
+from keepline.sweep.planning.candidates import Candidates
+from keepline.sweep.planning.plan import Plan
 from keepline.sweep.planning.targets import fair_targets
-from keepline.sweep.study.basis import DECISION
+from keepline.sweep.study.basis import SEARCH
 from keepline.sweep.study.tabular import frame, trial_rows, write_csv
 from keepline.trainers.shapes import GRID, nearest_shape
 
@@ -55,90 +59,84 @@ class Backtest:
     def table(self) -> "pd.DataFrame":
         return frame(list(map(asdict, self.rivals)))
 
+    def to_json(self) -> dict[str, Any]:
+        about = {name: getattr(self, name) for name in ("unit", "best", "scores", "brute_force_flops")}
+        return about | {"methods": list(map(asdict, self.rivals))}
 
-def _copied(outcome: Outcome, arms: Sequence[Arm]) -> Arm | None:
+
+def _copied(config: Config, candidates: Candidates, arms: Sequence[Arm]) -> Arm | None:
     """The arm at the paper's threshold, which means nothing for another scorer or a per-source cut."""
-    plan, settings = outcome.plan, outcome.plan.config.filter
-    if not isinstance(settings.score, Ratio) or settings.per_source:
+    if not isinstance(config.filter.score, Ratio) or config.filter.per_source:
         return None
-    name, rule = plan.candidates.rule(settings, Threshold(COPIED_THRESHOLD), plan.scored.base.dedup)
-    (arm,) = plan.candidates.measure({name: rule})
+    (arm,) = candidates.measure(dict([candidates.rule(config.filter, Threshold(COPIED_THRESHOLD), arms[0].rule.dedup)]))
     same = (other for other in arms if (other.documents, other.unique_tokens) == (arm.documents, arm.unique_tokens))
     return next(same, None if arm.skipped else arm)
 
 
-def _outcome(session: Session) -> Outcome:
+def _outcome(session: Session, plan: Plan, candidates: Candidates) -> Outcome:
     """The study's own decision, which stays as it is. Only a study without one is run."""
-    plan = make_plan(session.config, session.study, session.workers)
-    if not plan.answers.last_decision:
+    config, sweep = session.config, plan.answers.last_sweep
+    if not (sweep and plan.answers.last_decision and config.eval):
         return run_study(session)
-    if (change := plan.answers.change((*DECISION, "search"))) or not plan.evaluations:
-        raise InputError(
-            f"the decision in {session.study.out} is for another {change or 'evaluation'}; "
-            "give the settings that `run` had, or run it again"
-        )
-    assert plan.ladder and (sweep := plan.answers.last_sweep)
+    plan.answers.require((*SEARCH, "target"))
     judged = [one for one in plan.evaluations if one.key in sweep.evaluations]
-    evaluations, notes = fair_targets(judged, plan.scored, sweep.removed)
-    results = StudyRunner(plan, evaluations, session.launcher, Progress(0)).train(sweep.trials, sweep.keys)
-    return conclude(plan, plan.ladder, results, Suite(evaluations, weights_of(session.config.eval)), notes)
+    evaluations, notes = fair_targets(session.workspace, judged, plan.scored, sweep.removed)
+    runner = StudyRunner(config, session.workspace, candidates, evaluations, session.launcher, Progress(0))
+    plan = replace(plan, all_arms=candidates.joined(plan.all_arms, sweep.arms))
+    return conclude(
+        config, plan, runner.train(sweep.trials, sweep.keys), Suite(evaluations, weights_of(config.eval)), notes
+    )
 
 
-def backtest_study(session: Session) -> Backtest:
-    config = session.config
-    if config.budget.resolve().params > SAME_SIZE * GRID[-1].params:
-        raise InputError(
-            f"a backtest trains at the full budget, and the largest model has {short(GRID[-1].params)} parameters"
-        )
-    outcome = _outcome(session)
-    plan, evaluations, top = outcome.plan, outcome.evaluations, outcome.decision.rung
-    real = Rung.of(nearest_shape(plan.budget.params, plan.shapes), plan.budget.tokens, config.trainer.recipe)
-    candidates = [arm for arm in plan.all_arms if not arm.skipped]
-    copied = _copied(outcome, candidates)
-    arms = [*candidates, copied] if copied and copied not in candidates else candidates
-
-    seeds = range(BACKTEST_SEEDS, BACKTEST_SEEDS + (config.sweep.backtest_seeds or config.sweep.seeds))
-    full = trials_of(arms, real, seeds, "backtest")
-    progress = Progress(len(full) * real.flops + len(candidates) * top.flops)
-    runner = StudyRunner(plan, evaluations, session.launcher, progress)
-    # The usual short ablation: each arm's whole pool, repeated only if even the short run exhausts it.
-    unmatched = [
-        trials_of([arm], top, [0], "whole pool", epochs=top.tokens / runner.available_tokens(arm, top))[0]
-        for arm in candidates
-    ]
-    short_runs = runner.train([replace(trial, epochs=max(1.0, trial.epochs)) for trial in unmatched])
-    results = runner.train(full)
-    runner.clear_staged()
-    write_csv(session.study.out / "backtest.csv", trial_rows([*short_runs, *results], evaluations))
-    if any(result.diverged for result in results):
+def _judge(
+    outcome: Outcome, suite: Suite, short_runs: Sequence[Result], full: Sequence[Result], copied: Arm | None
+) -> Backtest:
+    if any(result.diverged for result in full):
         raise TrialsFailed("trials diverged at the full budget, so there is no truth to compare with; see backtest.csv")
-
-    suite = Suite(evaluations, weights_of(config.eval))
-    truth = compare(results, suite.score(results))
-    within = [arm for arm in candidates if arm.epochs <= SAFE_EPOCHS] or candidates[:1]
+    truth, arms = compare(full, suite.score(full)), [result.trial.arm for result in short_runs]
+    strictest = min([arm for arm in arms if arm.epochs <= SAFE_EPOCHS] or arms[:1], key=lambda arm: arm.unique_tokens)
+    ablation = compare(short_runs, suite.score(short_runs)).leader, len(arms) * outcome.decision.rung.flops
     picks = [
         ("keepline", outcome.decision.pick.id, outcome.decision.flops_spent),
-        ("no filter", candidates[0].id, 0.0),
+        ("no filter", arms[0].id, 0.0),
         *([(f"copied {COPIED_THRESHOLD}", copied.id, 0.0)] if copied else []),
-        (f"strictest within {SAFE_EPOCHS} epochs", min(within, key=lambda arm: arm.unique_tokens).id, 0.0),
-        (
-            "short ablation on the whole pool",
-            compare(short_runs, suite.score(short_runs)).leader,
-            len(short_runs) * top.flops,
-        ),
+        (f"strictest within {SAFE_EPOCHS} epochs", strictest.id, 0.0),
+        ("short ablation on the whole pool", *ablation),
     ]
     rivals = []
     for method, pick, cost in picks:
         regret = truth.gain(truth.leader, pick)
         rivals.append(Rival(method, pick, regret.value, regret.error if regret.degrees_of_freedom else None, cost))
-    backtest = Backtest(
-        outcome, suite.unit(results), truth.leader, truth.means, rivals, len(full) * real.flops, results
+    brute_force = sum(result.trial.rung.flops for result in full)
+    return Backtest(outcome, suite.unit(full), truth.leader, truth.means, rivals, brute_force, full)
+
+
+def backtest_study(session: Session) -> Backtest:
+    config, budget, files = session.config, session.config.budget.resolve(), session.study.files
+    if budget.params > SAME_SIZE * GRID[-1].params:
+        largest = short(GRID[-1].params)
+        raise InputError(f"a backtest trains at the full budget, and the largest model has {largest} parameters")
+    plan, candidates = session.plan()
+    outcome = _outcome(session, plan, candidates)
+    top, real = (
+        outcome.decision.rung,
+        Rung.of(nearest_shape(budget.params, plan.shapes), budget.tokens, config.trainer.recipe),
     )
-    written = {
-        "unit": backtest.unit,
-        "best": backtest.best,
-        "scores": backtest.scores,
-        "brute_force_flops": backtest.brute_force_flops,
-    }
-    write_json(session.study.out / "backtest.json", written | {"methods": list(map(asdict, rivals))})
+    arms = [arm for arm in outcome.plan.all_arms if not arm.skipped]
+    copied = _copied(config, candidates, arms)
+    seeds = range(BACKTEST_SEEDS, BACKTEST_SEEDS + (config.sweep.backtest_seeds or config.sweep.seeds))
+    trials = trials_of([*arms, copied] if copied and copied not in arms else arms, real, seeds, "backtest")
+
+    progress = Progress(len(trials) * real.flops + len(arms) * top.flops)
+    runner = StudyRunner(config, session.workspace, candidates, outcome.evaluations, session.launcher, progress)
+    # The usual short ablation: each arm's whole pool, repeated only if even the short run exhausts it.
+    epochs = [max(1.0, top.tokens / runner.available_tokens(arm, top)) for arm in arms]
+    short_runs = runner.train(
+        [Trial(arm, top, 0, "whole pool", count) for arm, count in zip(arms, epochs, strict=True)]
+    )
+    full = runner.train(trials)
+    runner.clear_staged()
+    write_csv(files.backtest_trials, trial_rows([*short_runs, *full], outcome.evaluations))
+    backtest = _judge(outcome, Suite(outcome.evaluations, weights_of(config.eval)), short_runs, full, copied)
+    write_json(files.backtest, backtest.to_json())
     return backtest

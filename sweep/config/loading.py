@@ -3,7 +3,7 @@
 import copy
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +14,8 @@ from pydantic import BaseModel, ValidationError
 from keepline.errors import InputError, redact
 from keepline.filtering.scorers import SCORERS
 from keepline.settings import lowered
-from keepline.sweep.config.command_words import program_name
 from keepline.sweep.config.settings import Config
+from keepline.sweep.config.trainer_code import program_name
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
@@ -139,10 +139,12 @@ def validated(model: type[Model], values: Mapping[str, Any], base: str, name: st
         raise InputError(f"{name}: {_explain(first)}") from None
 
 
-def load_config(source: Source, overrides: Iterable[str] = ()) -> Config:
+def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
     name = "the config"
     if isinstance(source, Config):
-        values, base = source.model_dump(mode="json"), source.base
+        if not overrides:
+            return source
+        values, base = source.given, source.base
     elif isinstance(source, Mapping):
         values, base = dict(source), os.getcwd()
     else:

@@ -4,12 +4,21 @@ import difflib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
 
 from keepline.files import to_path
 from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.scorers import SCORERS, Column, Ratio, Scorer, SideFile, kind_of
 from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSettings
+from keepline.filtering.writers.token_files import TOKEN_FORMATS
 from keepline.quantities import Quantity, Share
 from keepline.settings import Location, Locations, Settings, as_list, lowered, shorthand
 from keepline.sweep.config.thresholds import OneThreshold, Thresholds, ThresholdsOrAuto
@@ -210,11 +219,17 @@ class AuditSettings(Settings):
     probes: dict[str, Annotated[ReaderSettings, shorthand("path")]] = {}
 
 
+def _token_format(name: str) -> str:
+    if name not in TOKEN_FORMATS:
+        raise ValueError(f"{name!r} is not one of {', '.join(TOKEN_FORMATS)}")
+    return name
+
+
 class ExportSettings(Settings):
     path: Location | None = None
     threshold: OneThreshold | None = None
     tiers: Thresholds = ()
-    tokens: Annotated[Literal["megatron", "nanogpt"] | None, BeforeValidator(lowered)] = None
+    tokens: Annotated[str, BeforeValidator(lowered), AfterValidator(_token_format)] | None = None
     end_token: str | None = None
     ids_only: bool = False
 

@@ -12,33 +12,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from keepline import local_modules, user_code
+from keepline import user_code
 from keepline.errors import InputError
-from keepline.files import atomic_file, digest, fetched, remove, staged_folder, to_path, write_json
-from keepline.sweep.config.command_words import masker, program_name, python_modules
-from keepline.sweep.config.settings import Config
+from keepline.files import atomic_file, fetched, remove, staged_folder, to_path, write_json
+from keepline.sweep.config.trainer_code import CustomTrainer, masker, program_name
 from keepline.sweep.execution.evaluation_tasks import task_of
-from keepline.sweep.execution.jobs import CustomTrainer, Job
+from keepline.sweep.execution.jobs import Job
+from keepline.sweep.study.trial_store import TrialRecord
 from keepline.trainers.stream import Feed
 from keepline.trainers.tasks import TextTask
 
 WRITE_TOKENS = 1 << 22
-SCRIPT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
-
-
-def describe(config: Config) -> CustomTrainer | None:
-    """A command's version covers its words, the scripts and configs that they name, and its local Python modules."""
-    trainer = config.trainer
-    if trainer.function:
-        return CustomTrainer(trainer.function, None, user_code.version(trainer.function), config.base)
-    if not trainer.command:
-        return None
-    files = [Path(config.base, word) for word in trainer.command if word.endswith(SCRIPT_SUFFIXES)]
-    scripts = [file.read_bytes().hex() for file in files if os.path.isfile(file)]
-    modules = [module for module in python_modules(trainer.command, Path(config.base)) if module[1] not in files]
-    local_modules.drop_stale_bytecode(modules)
-    version = digest(trainer.command, scripts, *local_modules.contents(modules))
-    return CustomTrainer(None, trainer.command, version, config.base)
 
 
 def _write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[str, Any]:
@@ -122,16 +106,16 @@ def _run_command(trainer: CustomTrainer, trial: dict[str, Any], log: Path) -> An
     raise InputError('trainer.command printed no metrics; end with a line like {"news": 1.23}')
 
 
-def run(job: Job, feed: Feed) -> dict[str, Any]:
+def run(job: Job, feed: Feed) -> TrialRecord:
     """The trial's record. A metric that is not finite means that the trial diverged."""
     assert job.custom
     with ExitStack() as stack:
-        folder = stack.enter_context(staged_folder(job.folder / "work"))
+        folder = stack.enter_context(staged_folder(job.stored.folder / "work"))
         trial, started = _write_inputs(job, feed, folder, stack), time.monotonic()
         if job.custom.function:
             metrics = user_code.load_function(job.custom.function, job.custom.version)(trial)
         else:
-            metrics = _run_command(job.custom, trial, job.folder / "stderr.log")
+            metrics = _run_command(job.custom, trial, job.stored.log)
         for file in (Path(trial["token_file"]), *folder.glob("eval-*.bin")):
             file.unlink(missing_ok=True)
         if not job.keep_model:
@@ -146,12 +130,6 @@ def run(job: Job, feed: Feed) -> dict[str, Any]:
         ) from None
     diverged = not all(map(math.isfinite, values.values()))
     results = {} if diverged else {spec.key: {spec.metric: values[name]} for name, spec in job.evaluations.items()}
-    return {
-        **job.determinants,
-        "tokens_trained": trained,
-        "diverged": diverged,
-        "seconds": time.monotonic() - started,
-        "hardware": "own trainer",
-        "curve": [],
-        "results": (job.record() or {}).get("results", {}) | results,
-    }
+    seconds = time.monotonic() - started
+    results = (earlier.results if (earlier := job.stored.read()) else {}) | results
+    return TrialRecord(job.determinants, trained, diverged, seconds, "own trainer", (), results)

@@ -1,13 +1,14 @@
-"""A trial as a worker gets it, and the plain record that it leaves behind."""
+"""A trial as a worker gets it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from keepline.errors import Damaged
-from keepline.files import digest, read_json
+from keepline.files import digest
+from keepline.sweep.config.trainer_code import CustomTrainer
+from keepline.sweep.study.trial_store import StoredTrial
 from keepline.trainers.recipe import TRAINER_VERSION, Recipe
 from keepline.trainers.shapes import Shape
 
@@ -34,14 +35,6 @@ class EvaluationSpec:
     metric: str
     file: Path
     count: int
-
-
-@dataclass(frozen=True)
-class CustomTrainer:
-    function: str | None
-    command: tuple[str, ...] | None = field(repr=False)
-    version: str
-    folder: str
 
 
 @dataclass(frozen=True)
@@ -75,36 +68,15 @@ class Job:
         return self.trained_as or digest(self.determinants)
 
     @property
-    def tokens(self) -> int:
-        return sum(phase.tokens for phase in self.phases)
-
-    @property
-    def folder(self) -> Path:
-        return self.storage / "trials" / self.key
-
-    @property
-    def record_file(self) -> Path:
-        return self.folder / "record.json"
-
-    @property
-    def model_file(self) -> Path:
-        return self.folder / "model.safetensors"
-
-    def record(self) -> dict[str, Any] | None:
-        """None if the trial has not finished, or a crash of the machine left its record damaged."""
-        try:
-            return dict(read_json(self.record_file))
-        except (FileNotFoundError, Damaged):
-            return None
+    def stored(self) -> StoredTrial:
+        return StoredTrial(self.storage, self.key)
 
     def is_done(self) -> bool:
-        record = self.record()
-        return bool(
-            record and (record["diverged"] or all(spec.key in record["results"] for spec in self.evaluations.values()))
-        )
+        record = self.stored.read()
+        return bool(record and (record.diverged or all(one.key in record.results for one in self.evaluations.values())))
 
     def needs_training(self) -> bool:
-        return not self.is_done() and not (self.record() and self.model_file.exists())
+        return not self.is_done() and not (self.stored.read() and self.stored.model_file.exists())
 
 
 class Launcher(Protocol):

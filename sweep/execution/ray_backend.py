@@ -16,13 +16,12 @@ from io import StringIO
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 from keepline.errors import InputError, log
 from keepline.files import remote, remove
 from keepline.sweep.config.settings import RaySettings
 from keepline.sweep.execution.jobs import Job
-from keepline.workers import KILLED, Item, Result, cores
+from keepline.workers import KILLED, Item, Result, cores, gpu_count
 
 RETRIES = 2
 OBJECT_STORE_BYTES = 100_000_000
@@ -53,6 +52,26 @@ def _trial(config: dict[str, int], jobs: Sequence[Job], threads: int) -> dict[st
 
     run_job(jobs[config["job"]])
     return {"finished": 1}
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None) if before is None else os.environ.update({name: before})
+
+
+@contextmanager
+def _overriding(owner: object, name: str, value: object) -> Iterator[None]:
+    """Fails if `owner` has no such name."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 class _Failed(NamedTuple):
@@ -89,7 +108,8 @@ class RayBackend:
         # A token of its own keeps other users of the machine out of a local Ray, and Ray out of the home folder.
         local = LOCAL_ENVIRONMENT | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
         started = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        self._cleanup.enter_context(mock.patch.dict(os.environ, ENVIRONMENT | ({} if address or started else local)))
+        for name, value in (ENVIRONMENT | ({} if address or started else local)).items():
+            self._cleanup.enter_context(_variable(name, value))
         import ray
 
         if not started:
@@ -116,9 +136,9 @@ class RayBackend:
         scratch = tempfile.mkdtemp(prefix="kl", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
         self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         self._cleanup.callback(ray.shutdown)
-        self._cleanup.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        self._cleanup.enter_context(_overriding(ray_constants, "ENABLE_RAY_CLUSTER", False))
         wanted = (self._settings.workers or 1) * self._settings.cpus_per_trial
-        with mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None):
+        with _overriding(node.Node, "start_api_server", lambda *args, **kwargs: None):
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -139,8 +159,6 @@ class RayBackend:
     def _resources(self) -> dict[str, float]:
         cpus, gpus = self._settings.cpus_per_trial, self._settings.gpus_per_trial
         if gpus is None:
-            from keepline.sweep.planning.plan import gpu_count
-
             gpus = float(bool(self._total("GPU") if self._settings.address else gpu_count()))
         if gpus and not self._settings.address and not self._total("GPU"):
             raise InputError("ray.gpus_per_trial asks for a GPU, and this machine has none; leave it out")

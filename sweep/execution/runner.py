@@ -8,19 +8,22 @@ from pathlib import Path
 
 from keepline.errors import InputError, TrialsFailed
 from keepline.files import digest, remove, write_json
+from keepline.filtering.study_tokenizers import frozen_tokenizer
 from keepline.filtering.tables.yields import Yield
 from keepline.filtering.text.tokenizer_files import TokenizerSettings, shrink
+from keepline.filtering.workspace import Workspace
 from keepline.filtering.writers.staging import StagingOrder, stage
 from keepline.quantities import short
 from keepline.rules import Rule, Tier
-from keepline.sweep.execution import custom_trainer
+from keepline.sweep.config.settings import Config
+from keepline.sweep.config.trainer_code import own_trainer
 from keepline.sweep.execution.jobs import STAGED, EvaluationSpec, Job, Launcher, Phase
 from keepline.sweep.execution.progress import Progress
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import Rung
 from keepline.sweep.method.suite import Evaluation
 from keepline.sweep.method.trials import Result, Trial
-from keepline.sweep.planning.plan import Plan
+from keepline.sweep.planning.candidates import Candidates
 
 # A trial draws its spans from a seeded share of the arm this large, or from all of it.
 STAGED_TOKENS, STAGED_PER_TRIAL = 50_000_000, 3
@@ -39,20 +42,21 @@ class StudyRunner:
 
     def __init__(
         self,
-        plan: Plan,
+        config: Config,
+        workspace: Workspace,
+        candidates: Candidates,
         evaluations: Sequence[Evaluation],
         launcher: Launcher,
         progress: Progress,
         after_round: Callable[[Sequence[Result]], None] = lambda results: None,
     ) -> None:
-        self._plan, self._scored, self._evaluations = plan, plan.scored, evaluations
+        self._workspace, self._tally, self._evaluations = workspace, candidates.tally, evaluations
         self._launcher, self._progress, self._after_round = launcher, progress, after_round
-        self._storage, self._settings = plan.scored.corpus.storage, plan.config.trainer
-        self._custom = custom_trainer.describe(plan.config)
+        self._storage, self._settings, self._custom = workspace.storage, config.trainer, own_trainer(config)
         self._yields: dict[str, Yield] = {}
         self._tokenizers: dict[int, str] = {}
         self.results: list[Result] = []
-        self.at_share, self.control = plan.candidates.at_share, plan.candidates.control
+        self.at_share, self.control = candidates.at_share, candidates.control
         for evaluation in evaluations:
             spec = {"kind": evaluation.kind, "items": evaluation.items, "train": evaluation.train}
             write_json(self._items_file(evaluation), spec)
@@ -63,13 +67,15 @@ class StudyRunner:
     def _tokenizer(self, vocab: int) -> str:
         """One tokenizer feeds every arm of a rung: the first merges of a BPE fitted on the unfiltered corpus."""
         if vocab not in self._tokenizers:
-            fitted = self._scored.corpus.tokenizer(self._settings.tokenizer or TokenizerSettings())
+            fitted = frozen_tokenizer(
+                self._workspace, self._tally.scored.corpus, self._settings.tokenizer or TokenizerSettings()
+            )
             self._tokenizers[vocab] = fitted if self._settings.tokenizer else shrink(fitted, vocab - 2)
         return self._tokenizers[vocab]
 
     def _order(self, rule: Rule, tier: Tier, rung: Rung) -> StagingOrder:
         if (asked := repr((rule, tier))) not in self._yields:
-            (parts,) = self._scored.yields([rule], tier)
+            (parts,) = self._tally.yields([rule], tier)
             self._yields[asked] = sum(parts, Yield())
         kept, tokenizer = self._yields[asked], self._tokenizer(rung.shape.vocab)
         wanted = max(STAGED_TOKENS, STAGED_PER_TRIAL * rung.tokens)
@@ -78,17 +84,17 @@ class StudyRunner:
         return StagingOrder(rule, tier, share, tokenizer, rung.shape.end_token, self._storage / STAGED / name)
 
     def _stage(self, orders: Sequence[StagingOrder]) -> None:
-        stage(self._scored.corpus, self._scored.tables_under(order.rule for order in orders), orders)
+        stage(self._workspace.workers, self._tally.tables_under(order.rule for order in orders), orders)
 
     def _sizes(self, orders: Sequence[StagingOrder]) -> list[int]:
         """Sizes are remembered, so that a finished study is replayed without tokenising anything."""
-        corpus, stage_all = self._scored.corpus, cache(partial(self._stage, orders))
+        stage_all = cache(partial(self._stage, orders))
 
         def measure(order: StagingOrder) -> int:
             stage_all()
             return (order.folder / "tokens.bin").stat().st_size // 2
 
-        return [corpus.cached(f"staged-{order.folder.name}", partial(measure, order)) for order in orders]
+        return [self._workspace.cached(f"staged-{order.folder.name}", partial(measure, order)) for order in orders]
 
     def available_tokens(self, arm: Arm, rung: Rung) -> float:
         return max(1, self._sizes([self._order(arm.rule, Tier.KEPT, rung)])[0])
@@ -152,19 +158,16 @@ class StudyRunner:
         return list(map(self.job, trials))
 
     def _result(self, trial: Trial, job: Job) -> Result:
-        record = job.record()
+        record = job.stored.read()
         assert record
-        if not record["diverged"] and record["tokens_trained"] != trial.rung.tokens:
+        if not record.diverged and record.tokens_trained != trial.rung.tokens:
             raise TrialsFailed(
-                f"{trial.arm.id} trained on {record['tokens_trained']:,} tokens, not {trial.rung.tokens:,}; "
+                f"{trial.arm.id} trained on {record.tokens_trained:,} tokens, not {trial.rung.tokens:,}; "
                 "arms that are not matched on tokens cannot be compared"
             )
-        metrics = (
-            {} if record["diverged"] else {name: record["results"][spec.key] for name, spec in job.evaluations.items()}
-        )
-        unique = sum(phase["unique_tokens"] for phase in record["phases"])
-        details = (record["diverged"], job.key, record["seconds"], record["hardware"], record["curve"])
-        return Result(trial, metrics, record["tokens_trained"], unique, *details)
+        metrics = {} if record.diverged else {name: record.results[spec.key] for name, spec in job.evaluations.items()}
+        details = (record.diverged, job.key, record.seconds, record.hardware, record.curve)
+        return Result(trial, metrics, record.tokens_trained, record.unique_tokens, *details)
 
     def train(self, trials: Sequence[Trial], keys: Sequence[str] = ()) -> list[Result]:
         """With the `keys` that the trials had when they ran, they are only judged again, if all of them can be."""

@@ -4,12 +4,12 @@ import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from keepline.files import atomic, fetched, readable, write_json
+from keepline.files import atomic, fetched, readable
 from keepline.sweep.execution import custom_trainer
 from keepline.sweep.execution.evaluation_tasks import task_of
 from keepline.sweep.execution.jobs import STAGED, Job
+from keepline.sweep.study.trial_store import TrialRecord
 from keepline.trainers.stream import SPAN_CONTEXTS, Feed, StagedText, Stream
 
 
@@ -23,22 +23,22 @@ def feed_of(job: Job) -> Iterator[Feed]:
         yield Feed(phases)
 
 
-def _run_builtin(job: Job) -> dict[str, Any]:
+def _run_builtin(job: Job) -> TrialRecord:
     from safetensors import SafetensorError
     from safetensors.torch import load_file, save_file
 
     from keepline.trainers import hardware, loop
     from keepline.trainers.evaluate import evaluate
 
-    machine, record, checkpoint = hardware.detect(), job.record(), job.folder / "checkpoint.pt"
-    if record and job.model_file.exists():
+    machine, record, checkpoint = hardware.detect(), job.stored.read(), job.stored.checkpoint
+    if record and job.stored.model_file.exists():
         model = loop.build_model(job.shape, job.recipe, job.seed)
         try:
-            with fetched(job.model_file) as file:
+            with fetched(job.stored.model_file) as file:
                 model.load_state_dict(load_file(file))
         except SafetensorError:
-            job.model_file.unlink()
-            raise OSError(f"{job.model_file} was damaged, and the next run trains it again") from None
+            job.stored.model_file.unlink()
+            raise OSError(f"{job.stored.model_file} was damaged, and the next run trains it again") from None
         model.to(machine.device)
     else:
         started = time.monotonic()
@@ -47,27 +47,20 @@ def _run_builtin(job: Job) -> dict[str, Any]:
         with feed_of(job) as feed:
             trained = loop.train(feed, job.shape, job.recipe, job.seed, machine, checkpoint)
         model = trained.model
-        record = {
-            **job.determinants,
-            "tokens_trained": trained.tokens,
-            "diverged": trained.diverged,
-            "seconds": time.monotonic() - started,
-            "hardware": machine.label,
-            "curve": trained.curve,
-            "results": {},
-        }
-        with atomic(job.model_file) as partial:
+        seconds = time.monotonic() - started
+        record = TrialRecord(job.determinants, trained.tokens, trained.diverged, seconds, machine.label, trained.curve)
+        with atomic(job.stored.model_file) as partial:
             save_file(model.state_dict(), partial)
-        write_json(job.record_file, record)
+        job.stored.write(record)
     checkpoint.unlink(missing_ok=True)
-    for spec in () if record["diverged"] else job.evaluations.values():
-        if spec.key not in record["results"]:
+    for spec in () if record.diverged else job.evaluations.values():
+        if spec.key not in record.results:
             task = task_of(spec, job.tokenizer, job.shape.end_token)
-            record["results"][spec.key] = evaluate(model, task, job.seed, machine)
+            record.results[spec.key] = evaluate(model, task, job.seed, machine)
     return record
 
 
-def _run_custom(job: Job) -> dict[str, Any]:
+def _run_custom(job: Job) -> TrialRecord:
     with feed_of(job) as feed:
         return custom_trainer.run(job, feed)
 
@@ -75,6 +68,6 @@ def _run_custom(job: Job) -> dict[str, Any]:
 def run_job(job: Job) -> None:
     if job.is_done():
         return
-    write_json(job.record_file, _run_custom(job) if job.custom else _run_builtin(job))
+    job.stored.write(_run_custom(job) if job.custom else _run_builtin(job))
     if not job.keep_model:
-        job.model_file.unlink(missing_ok=True)
+        job.stored.model_file.unlink(missing_ok=True)

@@ -10,15 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from keepline.filtering.corpus import Corpus
+from keepline.filtering.scored import ScoredCorpus
 from keepline.filtering.scorers import SideFile
 from keepline.filtering.tables.profiles import profile
-from keepline.filtering.tables.scoring import score_shards
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.filtering.tables.yields import round_outward
+from keepline.filtering.workspace import Workspace
 from keepline.quantities import percent
 from keepline.rules import Rule, Tier, as_typed
+from keepline.sweep.config.settings import AuditSettings
 from keepline.sweep.method.arms import Arm
-from keepline.sweep.planning.tally import ScoredCorpus
+from keepline.sweep.planning.tally import Tally
+from keepline.workers import Workers
 
 GROUPS_SHOWN, WORDS_SHOWN, EXAMPLES_SHOWN, ARMS_WITH_EXAMPLES, WARNINGS_PER_GROUPING = 15, 30, 3, 20, 5
 # Chosen: a group is named when it keeps under this much of the share that the arm keeps overall.
@@ -137,17 +140,13 @@ def _examples(
     ]
 
 
-def _probes(scored: ScoredCorpus, arms: Sequence[Arm]) -> list[Group]:
+def _probes(settings: AuditSettings, workspace: Workspace, scored: ScoredCorpus, arms: Sequence[Arm]) -> list[Group]:
     """The share of each probe's documents that each arm's cut would keep, among those that its scorer can score."""
     scorers = {name: scorer for name, scorer in scored.scorers.items() if not isinstance(scorer, SideFile)}
     groups = []
-    for name, reading in scored.config.audit.probes.items() if scorers else ():
-        corpus = Corpus.open(reading, scored.corpus.storage, scored.corpus.workers)
-        tables = score_shards(corpus, scored.tokenizer, scorers)
-        parts = [
-            TableColumns(ShardTable(shard, 0, reading, paths))
-            for shard, paths in zip(corpus.shards, tables, strict=True)
-        ]
+    for name, reading in settings.probes.items() if scorers else ():
+        probe = ScoredCorpus.of(workspace, Corpus.open(reading, workspace), scored.tokenizer, scorers)
+        parts = list(map(TableColumns, probe.shard_tables))
         kept: dict[str, float] = {}
         for arm in arms:
             if (cut := arm.rule.cut) and cut.scorer in scorers:
@@ -172,12 +171,12 @@ class _Sample:
         return self.scores[arm.rule.cut.scorer]
 
 
-def _sample(scored: ScoredCorpus, arms: Sequence[Arm], table: pa.Table) -> _Sample:
+def _sample(tally: Tally, workers: Workers, arms: Sequence[Arm], table: pa.Table) -> _Sample:
     table = table.sort_by([("shard", "ascending"), ("row", "ascending")])
-    starts = np.searchsorted(table["shard"].to_numpy(), np.arange(1, len(scored.shard_tables)))
-    rules = [scored.base, *(arm.rule for arm in arms)]
-    tasks = list(zip(scored.tables_under(rules), np.split(table["row"].to_numpy(), starts), strict=True))
-    facts = list(scored.corpus.workers.map(partial(_shard_facts, rules), tasks))
+    starts = np.searchsorted(table["shard"].to_numpy(), np.arange(1, len(tally.scored.shard_tables)))
+    rules = [tally.base, *(arm.rule for arm in arms)]
+    tasks = list(zip(tally.tables_under(rules), np.split(table["row"].to_numpy(), starts), strict=True))
+    facts = list(workers.map(partial(_shard_facts, rules), tasks))
     by_source: dict[str, np.ndarray] = {}
     for sums, *_ in facts:
         by_source.update({name: by_source.get(name, 0) + row for name, row in sums.items()})
@@ -185,19 +184,19 @@ def _sample(scored: ScoredCorpus, arms: Sequence[Arm], table: pa.Table) -> _Samp
     return _Sample(
         table,
         tokens=np.concatenate([kept for _, kept, _ in facts], axis=1),
-        scores={name: np.concatenate([found[name] for *_, found in facts]) for name in scored.scorers},
+        scores={name: np.concatenate([found[name] for *_, found in facts]) for name in tally.scored.scorers},
         labels={name[3:]: np.array([value or "" for value in table[name].to_pylist()]) for name in grouping},
         by_source=by_source,
     )
 
 
-def _warning(scored: ScoredCorpus, sample: _Sample, by: str, group: Group, arm: Arm) -> str:
+def _warning(settings: AuditSettings, sample: _Sample, by: str, group: Group, arm: Arm) -> str:
     if by == "source":
         remedy = f"filter.exempt: [{group.name}] would keep it, and filter.per_source: true its share"
     else:
         mine = sample.labels[by] == group.name
         remedy = _threshold_that_saves(arm, sample.scores_under(arm)[mine], sample.tokens[0][mine])
-    if by in scored.config.audit.fields:
+    if by in settings.fields:
         remedy += f", and filter.per_source: true with corpus.source_field: {by} its share"
     return (
         f"The {by} “{group.name}” ({percent(group.share)} of the tokens) is nearly wiped out from {arm.id} on, "
@@ -205,14 +204,16 @@ def _warning(scored: ScoredCorpus, sample: _Sample, by: str, group: Group, arm: 
     )
 
 
-def audit_arms(scored: ScoredCorpus, all_arms: Sequence[Arm], pick: str | None) -> Audit | None:
-    settings = scored.config.audit
+def audit_arms(
+    settings: AuditSettings, workspace: Workspace, tally: Tally, all_arms: Sequence[Arm], pick: str | None
+) -> Audit | None:
+    scored = tally.scored
     arms = [arm for arm in all_arms if arm.rule.cut and arm.unique_tokens]
     if not arms or not settings.documents:
         return None
-    if not len(table := profile(scored.corpus, scored.shard_tables, settings.documents, settings.fields)):
+    if not len(table := profile(workspace, scored.corpus, scored.shard_tables, settings.documents, settings.fields)):
         return None
-    sample = _sample(scored, arms, table)
+    sample = _sample(tally, workspace.workers, arms, table)
     focus = next((arm for arm in arms if arm.id == pick), None) or min(arms, key=lambda arm: abs(arm.share - 0.5))
 
     groups = {"source": _groups(sample.by_source, arms)} if sample.by_source else {}
@@ -224,9 +225,9 @@ def audit_arms(scored: ScoredCorpus, all_arms: Sequence[Arm], pick: str | None) 
     for by, found in groups.items():
         wiped = [(group, arm) for group in found if (arm := _wiping_arm(group, arms))][:GROUPS_SHOWN]
         if by not in ("topic", "length"):
-            warnings += [_warning(scored, sample, by, group, arm) for group, arm in wiped[:WARNINGS_PER_GROUPING]]
+            warnings += [_warning(settings, sample, by, group, arm) for group, arm in wiped[:WARNINGS_PER_GROUPING]]
         groups[by] = found[:GROUPS_SHOWN] + [group for group, _ in wiped if group not in found[:GROUPS_SHOWN]]
-    if probes := _probes(scored, arms):
+    if probes := _probes(settings, workspace, scored, arms):
         groups["probe"] = probes
         scorable = [probe for probe in probes if focus.id in probe.kept]
         warnings += [f"{focus.id} keeps {percent(one.kept[focus.id])} of the probe “{one.name}”." for one in scorable]

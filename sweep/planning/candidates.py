@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from keepline.filtering.tables.yields import Yield
 from keepline.quantities import percent
 from keepline.rules import Rule
-from keepline.sweep.config.settings import ScoreSettings, SweptFilter
+from keepline.sweep.config.settings import Config, ScoreSettings, SweptFilter
 from keepline.sweep.config.thresholds import Threshold
 from keepline.sweep.method.arms import NO_FILTER, Arm
-from keepline.sweep.method.budget import Budget, effective
+from keepline.sweep.method.budget import effective
 from keepline.sweep.planning.scale import Scale
-from keepline.sweep.planning.tally import CONTROL, ScoredCorpus
+from keepline.sweep.planning.tally import CONTROL, Tally
 
 # Chosen: shares of tokens to try. The second set reaches further when the pool is over five times the budget.
 SHARES = (0.85, 0.7, 0.5, 0.3)
@@ -24,17 +24,13 @@ def _number(value: float) -> str:
     return repr(value).removesuffix(".0")
 
 
-@dataclass(frozen=True)
 class Candidates:
-    """Makes arms for one scored corpus and budget."""
-
-    scored: ScoredCorpus
-    scale: Scale
-    budget: Budget
+    def __init__(self, config: Config, tally: Tally, scale: Scale) -> None:
+        self._config, self._budget, self.tally, self.scale = config, config.budget.resolve(), tally, scale
 
     def rule(self, settings: ScoreSettings, threshold: Threshold, dedup: str) -> tuple[str, Rule]:
         """A rule and its id. Shares are placed before deduplication is varied, so each kind meets the same cuts."""
-        cut = self.scored.cut(settings, threshold, self.scored.base)
+        cut = self.tally.cut(settings, threshold, self.tally.base)
         if cut.by_source:
             start = "" if threshold.start is None else f"{100 * threshold.start:.4g}% to "
             name = f"{cut.scorer} {start}{100 * threshold.value:.4g}% per source"
@@ -44,31 +40,31 @@ class Candidates:
             name = f"{cut.scorer}>={_number(cut.low)}"
         else:
             name = f"{cut.scorer} any" if cut.high is None else f"{cut.scorer}<={_number(cut.high)}"
-        return self._named(name, Rule(cut, dedup, self.scored.fixed))
+        return self._named(name, Rule(cut, dedup, self.tally.fixed))
 
     def _named(self, name: str, rule: Rule) -> tuple[str, Rule]:
-        return name if rule.dedup == self.scored.base.dedup else f"{name} dedup {rule.dedup}", rule
+        return name if rule.dedup == self.tally.base.dedup else f"{name} dedup {rule.dedup}", rule
 
     def measure(self, rules: Mapping[str, Rule], known: Sequence[Arm] = ()) -> list[Arm]:
         """Arms for `rules`. One that cannot be trained, or keeps what another does, says why it is skipped."""
-        everything = [self.scored.base, *(arm.rule for arm in known), *rules.values()]
-        by_shard = self.scored.yields(everything)
+        everything = [self.tally.base, *(arm.rule for arm in known), *rules.values()]
+        by_shard = self.tally.yields(everything)
         totals = [sum(parts, Yield()) for parts in by_shard]
-        whole = max(1.0, totals[0].tokens * self.scale.factor(self.scored.base))
+        whole = max(1.0, totals[0].tokens * self.scale.factor(self.tally.base))
         seen = {(total.identity, arm.unique_tokens): arm.id for arm, total in zip(known, totals[1:], strict=False)}
         arms = []
         for index, (name, rule) in enumerate(rules.items(), 1 + len(known)):
             kept = totals[index]
             unique = round(kept.tokens * self.scale.factor(rule))
-            epochs = self.budget.tokens / unique if unique else math.inf
+            epochs = self._budget.tokens / unique if unique else math.inf
             skipped = None
             if not unique:
                 skipped = "keeps nothing"
             elif (twin := seen.setdefault((kept.identity, unique), name)) != name:
                 skipped = f"keeps the same text as {twin}"
-            elif rule.cut and epochs > max(TRAINABLE_EPOCHS, 4 * self.budget.tokens / whole):
+            elif rule.cut and epochs > max(TRAINABLE_EPOCHS, 4 * self._budget.tokens / whole):
                 skipped = f"keeps too little to train on ({percent(unique / whole)})"
-            worth = round(float(effective(self.budget.tokens, unique))) if unique else 0
+            worth = round(float(effective(self._budget.tokens, unique))) if unique else 0
             interval = self.scale.interval(rule, by_shard[index])
             arms.append(
                 Arm(name, rule, unique / whole, kept.documents, kept.tokens, unique, epochs, worth, interval, skipped)
@@ -76,7 +72,7 @@ class Candidates:
         return arms
 
     def _automatic(self, whole: int) -> list[Threshold]:
-        one_epoch = self.budget.tokens / max(1, whole)
+        one_epoch = self._budget.tokens / max(1, whole)
         shares = list(SHARES_WHEN_AMPLE if one_epoch < 0.2 else SHARES)
         if one_epoch < 0.995:
             shares = [share for share in shares if abs(math.log(share / one_epoch)) > 0.1] + [one_epoch]
@@ -84,8 +80,8 @@ class Candidates:
 
     def initial(self) -> list[Arm]:
         """The no-filter arm first, then each scorer's arms from loose to strict."""
-        config, base = self.scored.config, self.scored.base
-        whole = sum(part.tokens for part in self.scored.yields([base])[0]) * self.scale.factor(base)
+        config, base = self._config, self.tally.base
+        whole = sum(part.tokens for part in self.tally.yields([base])[0]) * self.scale.factor(base)
         rules: dict[str, Rule] = {}
         automatic: set[str] = set()
         for dedup in config.corpus.dedup:
@@ -98,7 +94,7 @@ class Candidates:
         return self.ordered([arm for arm in self.measure(rules) if not (arm.skipped and arm.id in automatic)])
 
     def ordered(self, arms: Sequence[Arm]) -> list[Arm]:
-        config = self.scored.config
+        config = self._config
         scorers = [None, *(settings.label for settings in config.filter.swept)]
 
         def place(arm: Arm) -> tuple[int, int, int]:
@@ -107,12 +103,17 @@ class Candidates:
 
         return sorted(arms, key=place)
 
+    def joined(self, arms: Sequence[Arm], more: Sequence[Arm]) -> list[Arm]:
+        """`arms`, and those of `more` that a search added to them."""
+        added = self.measure({arm.id: arm.rule for arm in more if arm.id not in {known.id for known in arms}})
+        return self.ordered([*arms, *(replace(arm, refined=True) for arm in added)])
+
     def settings_of(self, arm: Arm) -> SweptFilter | None:
-        return next((one for one in self.scored.config.filter.swept if arm.family and one.label == arm.family[0]), None)
+        return next((one for one in self._config.filter.swept if arm.family and one.label == arm.family[0]), None)
 
     def at_share(self, like: Arm, share: float, known: Sequence[Arm]) -> Arm | None:
         """A new arm of `like`'s family, if refining is allowed there and the scores hold a new one."""
-        settings, refine = self.settings_of(like), self.scored.config.sweep.refine
+        settings, refine = self.settings_of(like), self._config.sweep.refine
         if settings is None or not (settings.thresholds is None if refine is None else refine):
             return None
         name, rule = self.rule(settings, Threshold(float(f"{share:.2g}"), is_share=True), like.rule.dedup)
@@ -124,4 +125,4 @@ class Candidates:
     def control(self, like: Arm) -> Arm:
         """A random filter with the yield of `like`."""
         threshold = Threshold(min(like.share, 1.0), is_share=True)
-        return self.measure({"random control": self.rule(CONTROL, threshold, self.scored.base.dedup)[1]})[0]
+        return self.measure({"random control": self.rule(CONTROL, threshold, self.tally.base.dedup)[1]})[0]

@@ -1,40 +1,38 @@
 """Steps one to three of the method: fix the budget, measure each candidate's yield, and work out its epochs."""
 
-import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keepline.errors import InputError
 from keepline.files import digest
 from keepline.filtering.dedup.item_index import Guarded
-from keepline.filtering.tables.yields import Yield
+from keepline.filtering.scored import ScoredCorpus
+from keepline.filtering.study_tokenizers import frozen_tokenizer
 from keepline.filtering.text.encoders import load_encoder
+from keepline.filtering.workspace import Workspace
 from keepline.quantities import short
-from keepline.rules import Rule
 from keepline.sweep.config.settings import Config
-from keepline.sweep.evaluations.sets import load_evaluation, target_of
-from keepline.sweep.execution import custom_trainer
+from keepline.sweep.evaluations.sets import load_evaluation
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget import Budget, best_split
 from keepline.sweep.method.budget_map import Point
 from keepline.sweep.method.ladder import DEFAULT_FLOPS, Ladder, choose_ladder, trials_wanted
 from keepline.sweep.method.search import first_trials
 from keepline.sweep.method.suite import Evaluation
+from keepline.sweep.method.trials import Trial
 from keepline.sweep.planning.audit import Audit
 from keepline.sweep.planning.candidates import Candidates
-from keepline.sweep.planning.scale import measure_scale
-from keepline.sweep.planning.tally import ScoredCorpus, score_corpus
+from keepline.sweep.planning.scale import Scale, measure_scale
+from keepline.sweep.planning.tally import Tally, score_corpus
 from keepline.sweep.study.basis import Basis
 from keepline.sweep.study.migrations import Present
 from keepline.sweep.study.records import Answers
 from keepline.sweep.study.store import Study
-from keepline.trainers.recipe import TRAINER_VERSION
+from keepline.sweep.study.tabular import frame
 from keepline.trainers.shapes import GRID, Shape
-from keepline.workers import Workers
+from keepline.workers import gpu_count
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,48 +40,57 @@ if TYPE_CHECKING:
 MAX_TRIALS = 5000
 
 
-def gpu_count() -> int:
-    """torch is slow to import, so it is asked only on a machine with NVIDIA's driver."""
-    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
-        return 0
-    import torch
-
-    return torch.cuda.device_count()
-
-
 @dataclass(frozen=True)
-class Plan:
-    """`ladder` is None when the allowance buys no sweep, and `obstacle` then says why `run` would stop.
+class Outline:
+    """What a sweep on `ladder` starts with, and what it is likely to spend in all."""
 
-    `guarded` is the evaluation text that is kept out of every arm, and `answers` what the study has found before.
+    ladder: Ladder
+    first_trials: Sequence[Trial]
+    likely_flops: float
+
+    def to_json(self, budget: Budget) -> dict[str, Any]:
+        ladder = self.ladder
+        return {
+            "allowance": ladder.allowance,
+            "likely_flops": self.likely_flops,
+            "at_real_budget": ladder.is_real,
+            "beyond": budget.flops / ladder.top.flops,
+            "rungs": [asdict(rung) | {"flops": rung.flops} for rung in (ladder.lower, ladder.top) if rung],
+            "first_trials": [
+                {"arm": trial.arm.id, "seed": trial.seed, "params": trial.rung.params, "tokens": trial.rung.tokens}
+                | {"unique_tokens": trial.unique_tokens, "flops": trial.rung.flops}
+                for trial in self.first_trials
+            ],
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """`outline` is None when no sweep can run, and `obstacle` then says why. `counts` are of records, by their fate.
+
+    `guarded` is the evaluation text that is kept out of every arm. `answers` is what the study has found before, and
+    `recounts` has the earlier and the present U of each arm whose count has moved since.
     """
 
-    candidates: Candidates
+    budget: Budget
+    compute_only: bool
+    scored: ScoredCorpus
+    counts: Mapping[str, int]
+    scale: Scale
     all_arms: Sequence[Arm]
     shapes: Sequence[Shape]
     evaluations: Sequence[Evaluation]
     guarded: Sequence[Guarded]
-    ladder: Ladder | None
+    outline: Outline | None
     obstacle: str | None
     answers: Answers
+    recounts: Mapping[str, tuple[int, int]]
     audit: Audit | None = None
-
-    @property
-    def scored(self) -> ScoredCorpus:
-        return self.candidates.scored
-
-    @property
-    def config(self) -> Config:
-        return self.scored.config
-
-    @property
-    def budget(self) -> Budget:
-        return self.candidates.budget
 
     @property
     def documents(self) -> int:
         """Records read."""
-        return sum(self.scored.counts[status] for status in ("usable", "empty", "no_text", "broken"))
+        return sum(self.counts[status] for status in ("usable", "empty", "no_text", "broken"))
 
     @property
     def trainable(self) -> list[Arm]:
@@ -92,87 +99,44 @@ class Plan:
     @property
     def arms(self) -> "pd.DataFrame":
         """The yield table."""
-        import pandas as pd
-
         columns = ("id", "threshold", "share", "documents", "unique_tokens", "epochs", "effective_tokens", "skipped")
-        return pd.DataFrame([{name: getattr(arm, name) for name in columns} for arm in self.all_arms])
+        return frame([{name: getattr(arm, name) for name in columns} for arm in self.all_arms])
 
     @property
     def from_map(self) -> Point | None:
         return self.answers.budget_map.at(self.budget.tokens) if self.answers.budget_map else None
 
-    def _recounted(self, arms: Sequence[Arm]) -> list[Arm]:
-        return self.candidates.measure({arm.id: arm.rule for arm in arms})
-
-    @cached_property
-    def notes(self) -> list[str]:
-        """What has moved under a decision that still stands."""
-        arms = self.answers.arms
-        moved = [
-            f"{old.id} from {old.unique_tokens:,} to {new.unique_tokens:,}"
-            for old, new in zip(arms, self._recounted(arms) if arms else (), strict=True)
-            if old.unique_tokens != new.unique_tokens
-        ]
-        return [
-            "An added evaluation or a newer keepline has changed the unique tokens since the trials ran: "
-            f"{', '.join(moved)}. The decision rests on the earlier counts; "
-            "`keepline run` with sweep.search_again=true trains on the new ones."
-        ] * bool(moved)
-
-    def with_arms(self, arms: Sequence[Arm]) -> "Plan":
-        known = {arm.id for arm in self.all_arms}
-        added = [replace(arm, refined=True) for arm in self._recounted([arm for arm in arms if arm.id not in known])]
-        return replace(self, all_arms=self.candidates.ordered([*self.all_arms, *added]))
-
-    def split(self, arm: Arm) -> dict[str, int] | None:
+    def best_split(self, arm: Arm) -> dict[str, int] | None:
         """Given FLOPs alone, how the published law would spend them on this arm's data."""
-        if not self.config.budget.compute_only or not arm.unique_tokens:
+        if not self.compute_only or not arm.unique_tokens:
             return None
         params, tokens = best_split(self.budget.flops, arm.unique_tokens)
         return {"params": round(params), "tokens": round(tokens)}
 
-    def sweep_outline(self) -> dict[str, Any] | None:
-        if not (ladder := self.ladder):
-            return None
-        first = first_trials(self.trainable, ladder, self.config.sweep)
-        likely = trials_wanted(len(self.trainable), self.config.sweep) * ladder.top.flops
-        return {
-            "allowance": ladder.allowance,
-            "likely_flops": min(ladder.allowance, likely),
-            "at_real_budget": ladder.is_real,
-            "beyond": self.budget.flops / ladder.top.flops,
-            "rungs": [asdict(rung) | {"flops": rung.flops} for rung in (ladder.lower, ladder.top) if rung],
-            "first_trials": [
-                {"arm": trial.arm.id, "seed": trial.seed, "params": trial.rung.params, "tokens": trial.rung.tokens}
-                | {"unique_tokens": trial.unique_tokens, "flops": trial.rung.flops}
-                for trial in first
-            ],
-        }
-
     def to_json(self) -> dict[str, Any]:
-        scale = self.candidates.scale
+        scale, corpus = self.scale, self.scored.corpus
         return {
             "question": self.answers.now.question,
             "documents": self.documents,
             "budget": asdict(self.budget),
-            "arms": [arm.to_json() | {"best_split": self.split(arm)} for arm in self.all_arms],
-            "records": self.scored.counts,
-            "files": len(self.scored.corpus.shards),
-            "files_passed_over": list(self.scored.corpus.listing.passed_over),
+            "arms": [arm.to_json() | {"best_split": self.best_split(arm)} for arm in self.all_arms],
+            "records": self.counts,
+            "files": len(corpus.shards),
+            "files_passed_over": list(corpus.listing.passed_over),
             "pool": scale.total_tokens and {"total_tokens": scale.total_tokens, "unique_share": scale.unique_share},
             "tokenizer": f"tokenizers/{Path(self.scored.tokenizer).name}",
-            "sweep": self.sweep_outline(),
+            "sweep": self.outline and self.outline.to_json(self.budget),
             "obstacle": self.obstacle,
-            "notes": self.notes,
+            "recounts": self.recounts,
             "from_map": self.from_map and asdict(self.from_map),
         }
 
 
-def _shapes(scored: ScoredCorpus) -> Sequence[Shape]:
+def _shapes(tokenizer: str | None) -> Sequence[Shape]:
     """The grid, with the vocabulary of `trainer.tokenizer` if one is set."""
-    if not (settings := scored.config.trainer.tokenizer):
+    if not tokenizer:
         return GRID
-    vocab = max(load_encoder(scored.corpus.tokenizer(settings)).reference.get_vocab().values()) + 3
+    vocab = max(load_encoder(tokenizer).reference.get_vocab().values()) + 3
     if vocab > 2**16:
         raise InputError(f"trainer.tokenizer has {vocab:,} entries; proxies take up to 65,000, so leave it out")
     return sorted({replace(shape, vocab=vocab) for shape in GRID}, key=lambda shape: shape.params)
@@ -195,52 +159,62 @@ def _check_runnable(config: Config, arms: Sequence[Arm], budget: Budget) -> None
         )
 
 
-def _basis(candidates: Candidates, evaluations: Sequence[Evaluation]) -> Basis:
-    """All but `search`, which takes the ladder."""
-    scored, scale, budget = candidates.scored, candidates.scale, candidates.budget
-    config, custom = scored.config, None
-    with suppress(InputError):  # a plan needs no trainer, and `run` says that it is missing
-        custom = custom_trainer.describe(config)
+def _outline(
+    config: Config, arms: Sequence[Arm], shapes: Sequence[Shape], trained: Sequence[tuple[int, int]]
+) -> Outline:
+    budget, sweep, trainer = config.budget.resolve(), config.sweep, config.trainer
+    _check_runnable(config, arms, budget)
+    arms, default = (
+        [arm for arm in arms if not arm.skipped],
+        DEFAULT_FLOPS["gpu" if config.ray.gpus_per_trial or gpu_count() else "cpu"],
+    )
+    ladder = choose_ladder(budget, len(arms), sweep, trainer.recipe, shapes, default, trainer.params, trained)
+    likely = min(ladder.allowance, trials_wanted(len(arms), sweep) * ladder.top.flops)
+    return Outline(ladder, first_trials(arms, ladder, sweep), likely)
+
+
+def _pool_key(config: Config, tally: Tally, scale: Scale) -> str:
+    """Changes with anything that changes what a rule keeps."""
     names = [one.label for one in (*config.filter.swept, *config.filter.before)]
-    tables = sorted(shard_table.scores[name].parts[-2:] for shard_table in scored.shard_tables for name in names)
+    tables = sorted(table.scores[name].parts[-2:] for table in tally.scored.shard_tables for name in names)
     sides = [(one.higher_is_better, one.per_source, one.exempt, one.missing) for one in config.filter.swept]
-    tokenizer = config.trainer.tokenizer and Path(scored.corpus.tokenizer(config.trainer.tokenizer)).name
-    return Basis(
-        pool=digest(tables, sides, repr(scored.base), scale.total_tokens, scale.unique_share),
-        budget=(budget.params, budget.tokens),
-        target=target_of(config.eval, [one.key for one in evaluations]) if evaluations else None,
-        trainer=digest(asdict(config.trainer.recipe), tokenizer, custom and custom.version),
-        search="",
-    )
+    return digest(tables, sides, repr(tally.base), scale.total_tokens, scale.unique_share)
 
 
-def _search(config: Config, ladder: Ladder | None) -> str:
-    thresholds = [repr(one.thresholds) for one in config.filter.swept]
-    sweep = config.sweep.model_dump(mode="json", exclude={"search_again", "backtest_seeds"})
-    return digest(
-        thresholds, config.corpus.dedup, sweep, config.trainer.params, TRAINER_VERSION, repr(ladder and ladder.top)
-    )
-
-
-def make_plan(config: Config, study: Study, workers: Workers) -> Plan:
-    budget, trainer = config.budget.resolve(), config.trainer
+def make_plan(config: Config, study: Study, workspace: Workspace) -> tuple[Plan, Candidates]:
+    """The plan, and what measures further arms for it."""
     evaluations = [load_evaluation(name, settings) for name, settings in config.eval.items()]
-    scored = score_corpus(config, guarded := study.guarded(evaluations), workers)
-    candidates = Candidates(scored, measure_scale(scored), budget)
-    arms, shapes, basis = candidates.initial(), _shapes(scored), _basis(candidates, evaluations)
-    if arms[0].skipped:
+    tally = score_corpus(config, workspace, guarded := study.guarded(evaluations))
+    scored, budget = tally.scored, config.budget.resolve()
+    candidates = Candidates(config, tally, scale := measure_scale(config, workspace, scored))
+    if (arms := candidates.initial())[0].skipped:
         raise InputError("filter.before leaves no text; loosen it")
-    ladder = obstacle = None
+    feeding = frozen_tokenizer(workspace, scored.corpus, config.trainer.tokenizer) if config.trainer.tokenizer else None
+    shapes, basis = _shapes(feeding), Basis.of(config, _pool_key(config, tally, scale), evaluations, feeding)
     try:
-        _check_runnable(config, arms, budget)
-        default = DEFAULT_FLOPS["gpu" if config.ray.gpus_per_trial or gpu_count() else "cpu"]
-        count, trained = sum(not arm.skipped for arm in arms), study.state.rungs.get(basis.question, ())
-        ladder = choose_ladder(budget, count, config.sweep, trainer.recipe, shapes, default, trainer.params, trained)
+        outline, obstacle = _outline(config, arms, shapes, study.state.rungs.get(basis.question, ())), None
     except InputError as error:
-        obstacle = str(error)
-
-    def count_with_overlap(rules: Sequence[Rule]) -> list[Yield]:
-        return [sum(parts, Yield()) for parts in scored.with_overlap().yields(rules)]
-
-    answers = study.answers(Present(replace(basis, search=_search(config, ladder)), config, ladder, count_with_overlap))
-    return Plan(candidates, arms, shapes, evaluations, guarded, ladder, obstacle, answers)
+        outline, obstacle = None, str(error)
+    basis = replace(basis, top_rung=(outline.ladder.top.params, outline.ladder.top.tokens) if outline else (0, 0))
+    answers = study.answers(Present(basis, config, Tally(config, workspace, scored.with_overlap()).yields))
+    counted = zip(answers.arms, candidates.measure({arm.id: arm.rule for arm in answers.arms}), strict=True)
+    recounts = {
+        old.id: (old.unique_tokens, new.unique_tokens) for old, new in counted if old.unique_tokens != new.unique_tokens
+    }
+    counts, compute_only = tally.counts(tally.base), config.budget.compute_only
+    plan = Plan(
+        budget,
+        compute_only,
+        scored,
+        counts,
+        scale,
+        arms,
+        shapes,
+        evaluations,
+        guarded,
+        outline,
+        obstacle,
+        answers,
+        recounts,
+    )
+    return plan, candidates

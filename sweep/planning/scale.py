@@ -8,16 +8,14 @@ from typing import Final, Literal
 import numpy as np
 
 from keepline.errors import InputError
-from keepline.files import digest
 from keepline.filtering.corpus import Corpus
-from keepline.filtering.dedup.duplicates import Preference, deduplicate
-from keepline.filtering.scorers import Noise
-from keepline.filtering.tables.scoring import score_shards
-from keepline.filtering.tables.shard_table import ShardTable, TableColumns
+from keepline.filtering.scored import ScoredCorpus
 from keepline.filtering.tables.yields import Yield
+from keepline.filtering.workspace import Workspace
 from keepline.quantities import short
 from keepline.rules import Cut, Rule
-from keepline.sweep.planning.tally import ScoredCorpus
+from keepline.sweep.config.settings import Config
+from keepline.sweep.planning.tally import CONTROL, Tally
 
 # Student's t for 95% with the fewest files that a sample reads.
 _Z = 2.04
@@ -78,43 +76,29 @@ class Scale:
         return max(kept.tokens, round(low * self.factor(rule))), round(high * self.factor(rule))
 
 
-def _characters(shard_table: ShardTable) -> tuple[int, int]:
-    columns = TableColumns(shard_table)
-    chars = columns.get("chars").astype(np.int64)
-    return int(chars.sum()), int(chars[columns.tiers(Rule()) == 0].sum())
+def open_pool(config: Config, workspace: Workspace) -> Corpus:
+    reading = config.corpus.reading.model_copy(update={"path": config.corpus.pool or config.corpus.path})
+    return Corpus.open(reading, workspace, leave_out=config.evaluation_paths)
 
 
-def open_pool(scored: ScoredCorpus) -> Corpus:
-    settings, corpus = scored.config.corpus, scored.corpus
-    reading = settings.reading.model_copy(update={"path": settings.pool or settings.path})
-    return Corpus.open(reading, corpus.storage, corpus.workers, leave_out=scored.config.evaluation_paths)
-
-
-def _hash_pool(scored: ScoredCorpus) -> tuple[int, int]:
+def _hash_pool(config: Config, workspace: Workspace) -> list[int]:
     """The whole pool's characters, in all and in distinct documents, from a pass that tokenises nothing."""
-    pool = open_pool(scored)
-    tables = score_shards(pool, None, {"hashes": Noise()})
-    folder = pool.cache / "duplicates" / digest([paths["hashes"].parts[-2:] for paths in tables])
-    shard_tables = [
-        ShardTable(shard, index, pool.reading, paths, duplicates={repr(Rule()): folder})
-        for index, (shard, paths) in enumerate(zip(pool.shards, tables, strict=True))
-    ]
-    deduplicate(pool, shard_tables, "exact", Preference(Cut("hashes"), False), "", folder)
-    total, unique = np.sum(list(pool.workers.map(_characters, shard_tables)), axis=0)
-    return int(total), int(unique)
+    hashed = ScoredCorpus.of(workspace, open_pool(config, workspace), "", {CONTROL.label: CONTROL.score})
+    rules = [Rule(Cut(CONTROL.label), dedup) for dedup in ("none", "exact")]
+    return [sum(part.chars for part in parts) for parts in Tally(config, workspace, hashed).yields(rules)]
 
 
-def measure_scale(scored: ScoredCorpus) -> Scale:
-    settings, corpus = scored.config.corpus, scored.corpus
+def measure_scale(config: Config, workspace: Workspace, scored: ScoredCorpus) -> Scale:
+    settings, corpus = config.corpus, scored.corpus
     if not settings.is_sample:
         return Scale((), ())
-    raw, unique = scored.with_overlap().yields([Rule(dedup="none"), Rule(dedup="exact")])
+    raw, unique = Tally(config, workspace, scored.with_overlap()).yields([Rule(dedup="none"), Rule(dedup="exact")])
     tokens = sum(part.tokens for part in raw)
     total = tokens / corpus.shard_share / corpus.document_share
     if isinstance(settings.unique_share, float):
         share = settings.unique_share
     else:
-        chars, unique_chars = _hash_pool(scored)
+        chars, unique_chars = _hash_pool(config, workspace)
         total, share = tokens * chars / sum(part.chars for part in raw), unique_chars / chars
     total = settings.total_tokens or total
     if total < 0.95 * tokens:

@@ -1,7 +1,7 @@
-"""A config's corpus, scored and deduplicated, and the questions that can be asked of it without rereading text."""
+"""The questions that can be asked of a scored corpus without reading its text again."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,15 +10,14 @@ from keepline.files import digest, read_json, write_json
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup.duplicates import Preference, deduplicate
 from keepline.filtering.dedup.item_index import Guarded
-from keepline.filtering.dedup.overlap import find_overlap
-from keepline.filtering.scorers import Scorer
-from keepline.filtering.tables.scoring import score_shards
+from keepline.filtering.scored import ScoredCorpus
+from keepline.filtering.study_tokenizers import frozen_tokenizer
 from keepline.filtering.tables.shard_table import ShardTable
 from keepline.filtering.tables.yields import Distribution, Yield, count_records, distributions, yields_by_shard
+from keepline.filtering.workspace import Workspace
 from keepline.rules import Bounds, Cut, Rule, Tier
 from keepline.sweep.config.settings import Config, ScoreSettings
 from keepline.sweep.config.thresholds import Threshold
-from keepline.workers import Workers
 
 # The random filter of `sweep.control`, with a seed of its own so that it differs from a swept `random`.
 CONTROL = ScoreSettings.model_validate({"score": {"random": 1_000_003}, "name": "control"})
@@ -34,27 +33,17 @@ def _bounds(distribution: Distribution, threshold: Threshold) -> Bounds:
     return (strict, loose) if distribution.sign > 0 else (loose, strict)
 
 
-@dataclass(frozen=True)
-class ScoredCorpus:
-    config: Config
-    corpus: Corpus
-    tokenizer: str
-    scorers: dict[str, Scorer]
-    shard_tables: list[ShardTable]
-    _distributions: dict[str, dict[str, Distribution]] = field(default_factory=dict, init=False)
-    _deduplicated: set[tuple[Path, str]] = field(default_factory=set, init=False)
+class Tally:
+    """Adds up a corpus's tables under the rules of one config. Each sum is cached."""
 
-    @cached_property
-    def key(self) -> str:
-        """Changes when any table does."""
-        tables = [
-            [(name, path.parts[-2:]) for name, path in shard_table.scores.items()] for shard_table in self.shard_tables
-        ]
-        return digest(tables, list(self.shard_tables[0].overlap), self.config.filter.higher_is_better)
+    def __init__(self, config: Config, workspace: Workspace, scored: ScoredCorpus) -> None:
+        self._config, self._workspace, self.scored = config, workspace, scored
+        self._distributions: dict[str, dict[str, Distribution]] = {}
+        self._deduplicated: set[tuple[Path, str]] = set()
 
     def _preference(self, rule: Rule) -> Preference:
         """Without a filter, the copies that stay are those of the main scorer's thresholds."""
-        filters = self.config.filter
+        filters = self._config.filter
         cut = rule.cut or _open_cut(filters)
         settings = next(one for one in (*filters.swept, *filters.before, CONTROL) if one.label == cut.scorer)
         return Preference.of(cut, settings.higher_is_better, rule.fixed)
@@ -64,31 +53,37 @@ class ScoredCorpus:
         folders = {}
         for rule in (rule for rule in rules if rule.dedup != "none"):
             preference = self._preference(rule)
-            folders[repr(rule)] = folder = self.corpus.cache / "duplicates" / digest(self.key, repr(preference))
+            folders[repr(rule)] = folder = (
+                self._workspace.cache / "duplicates" / digest(self.scored.key, repr(preference))
+            )
             if (folder, rule.dedup) not in self._deduplicated:
-                deduplicate(self.corpus, self.shard_tables, rule.dedup, preference, self.tokenizer, folder)
+                deduplicate(
+                    self._workspace, self.scored.shard_tables, rule.dedup, preference, self.scored.tokenizer, folder
+                )
                 self._deduplicated.add((folder, rule.dedup))
-        return [replace(shard_table, duplicates=folders) for shard_table in self.shard_tables]
+        return [replace(table, duplicates=folders) for table in self.scored.shard_tables]
 
     @cached_property
     def fixed(self) -> tuple[Cut, ...]:
         cuts: tuple[Cut, ...] = ()
-        for settings in self.config.filter.before:
-            cuts += (self.cut(settings, settings.threshold, Rule(None, self.config.corpus.dedup[0], cuts)),)
+        for settings in self._config.filter.before:
+            cuts += (self.cut(settings, settings.threshold, Rule(None, self._config.corpus.dedup[0], cuts)),)
         return cuts
 
     @property
     def base(self) -> Rule:
         """The no-filter arm's rule."""
-        return Rule(None, self.config.corpus.dedup[0], self.fixed)
+        return Rule(None, self._config.corpus.dedup[0], self.fixed)
 
     def distribution(self, settings: ScoreSettings, base: Rule, by_source: bool = False) -> dict[str, Distribution]:
         rule = replace(base, cut=_open_cut(settings))
         question = (rule, settings.higher_is_better, by_source)
-        key = digest(self.key, repr(question))
+        key = digest(self.scored.key, repr(question))
         if key not in self._distributions:
-            cache = self.corpus.cache / "histograms" / f"{key}.parquet"
-            self._distributions[key] = distributions(self.tables_under([rule]), *question, self.corpus.workers, cache)
+            cache = self._workspace.cache / "histograms" / f"{key}.parquet"
+            self._distributions[key] = distributions(
+                self.tables_under([rule]), *question, self._workspace.workers, cache
+            )
         found = self._distributions[key]
         if not any(len(one.scores) for one in found.values()):
             raise InputError(f"no document is left for {settings.label} to cut; loosen filter.before or filter.exempt")
@@ -113,45 +108,26 @@ class ScoredCorpus:
         return replace(cut, low=low, high=high, by_source=own)
 
     def _key_of(self, question: str, rule: Rule) -> str:
-        return digest(question, self.key, repr(rule), repr(self._preference(rule)))
+        return digest(question, self.scored.key, repr(rule), repr(self._preference(rule)))
 
     def yields(self, rules: Sequence[Rule], tier: Tier = Tier.KEPT) -> list[list[Yield]]:
         """For each rule, its yield in each shard. Those that this study has not asked for before take one pass."""
-        files = [self.corpus.cache / "yields" / f"{self._key_of(tier.name, rule)}.json" for rule in rules]
+        files = [self._workspace.cache / "yields" / f"{self._key_of(tier.name, rule)}.json" for rule in rules]
         if new := {file: rule for file, rule in zip(files, rules, strict=True) if not file.exists()}:
-            found = yields_by_shard(self.tables_under(new.values()), list(new.values()), self.corpus.workers, tier)
+            found = yields_by_shard(self.tables_under(new.values()), list(new.values()), self._workspace.workers, tier)
             for file, parts in zip(new, found, strict=True):
                 write_json(file, [list(vars(part).values()) for part in parts])
         return [[Yield(*part) for part in read_json(file)] for file in files]
 
-    def counts_under(self, rule: Rule) -> dict[str, int]:
+    def counts(self, rule: Rule) -> dict[str, int]:
         """Records by why they were set aside."""
-        key, workers = self._key_of("counts", rule), self.corpus.workers
-        return dict(self.corpus.cached(key, lambda: count_records(self.tables_under([rule]), rule, workers)))
-
-    @cached_property
-    def counts(self) -> dict[str, int]:
-        return self.counts_under(self.base)
-
-    def with_overlap(self) -> "ScoredCorpus":
-        """The corpus as it is, evaluation text and all."""
-        return replace(self, shard_tables=[replace(shard_table, overlap={}) for shard_table in self.shard_tables])
+        key, workers = self._key_of("counts", rule), self._workspace.workers
+        return dict(self._workspace.cached(key, lambda: count_records(self.tables_under([rule]), rule, workers)))
 
 
-def tabulate(
-    config: Config, corpus: Corpus, tokenizer: str, scorers: dict[str, Scorer], guarded: Sequence[Guarded]
-) -> ScoredCorpus:
-    """Score `corpus` with a tokenizer and scorers that are already frozen, and mark its overlap with `guarded`."""
-    tables = zip(corpus.shards, score_shards(corpus, tokenizer, scorers), find_overlap(corpus, guarded), strict=True)
-    shard_tables = [
-        ShardTable(shard, index, corpus.reading, own, found) for index, (shard, own, found) in enumerate(tables)
-    ]
-    return ScoredCorpus(config, corpus, tokenizer, scorers, shard_tables)
-
-
-def _check(scored: ScoredCorpus) -> None:
-    corpus, swept = scored.config.corpus, scored.config.filter
-    counts = scored.counts_under(Rule(dedup="none"))
+def _check(config: Config, tally: Tally) -> None:
+    corpus, swept = config.corpus, config.filter
+    counts = tally.counts(Rule(dedup="none"))
     where = ", ".join(corpus.path)
     if not counts["usable"]:
         mend = "raise corpus.sample" if counts["unsampled"] else "check corpus.text_field"
@@ -160,29 +136,27 @@ def _check(scored: ScoredCorpus) -> None:
         raise InputError(f"every document in {where} overlaps an evaluation; judge on text that is not in the corpus")
     if corpus.source_field and not counts["with_source"]:
         raise InputError(f"no record in {where} has the field {corpus.source_field!r}; mend corpus.source_field")
-    for name in scored.scorers:
+    for name in tally.scored.scorers:
         if counts[f"unscored:{name}"] == counts["usable"]:
             raise InputError(
                 f"no record in {where} has a score for {name!r}; `keepline init` lists the fields that hold numbers"
             )
     for settings in (*swept.swept, *swept.before):
         if settings.exempt:
-            sources = scored.distribution(settings, Rule(dedup="none"), by_source=True)
+            sources = tally.distribution(settings, Rule(dedup="none"), by_source=True)
             if unknown := set(settings.exempt) - set(sources):
                 raise InputError(
                     f"filter.exempt: no source is called {min(unknown)!r}; there are {', '.join(list(sources)[:20])}"
                 )
 
 
-def score_corpus(config: Config, guarded: Sequence[Guarded], workers: Workers) -> ScoredCorpus:
+def score_corpus(config: Config, workspace: Workspace, guarded: Sequence[Guarded]) -> Tally:
     settings = config.corpus
-    share, held_out = settings.sample or 1.0, config.evaluation_paths
-    corpus = Corpus.open(settings.reading, config.storage_root, workers, share, settings.seed, held_out)
-    tokenizer = corpus.tokenizer(config.tokenizer)
+    corpus = Corpus.open(settings.reading, workspace, settings.sample or 1.0, settings.seed, config.evaluation_paths)
+    tokenizer = frozen_tokenizer(workspace, corpus, config.tokenizer)
     chosen = {one.label: one.score for one in (*config.filter.swept, *config.filter.before)}
     if config.sweep.control:
         chosen.setdefault(CONTROL.label, CONTROL.score)
-    scorers = {name: one.prepare(corpus, tokenizer) for name, one in chosen.items()}
-    scored = tabulate(config, corpus, tokenizer, scorers, guarded)
-    _check(scored)
-    return scored
+    scorers = {name: one.prepare(workspace, corpus, tokenizer) for name, one in chosen.items()}
+    _check(config, tally := Tally(config, workspace, ScoredCorpus.of(workspace, corpus, tokenizer, scorers, guarded)))
+    return tally

@@ -9,17 +9,19 @@ from keepline.errors import InputError
 from keepline.files import digest
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup import overlap
+from keepline.filtering.scored import ScoredCorpus
 from keepline.filtering.scorers.classifier import features
+from keepline.filtering.workspace import Workspace
 from keepline.sweep.evaluations.sets import PASSAGE_CHARS, guarded_of, own_words
 from keepline.sweep.method.suite import Evaluation
-from keepline.sweep.planning.tally import ScoredCorpus
+from keepline.workers import Workers
 
 # Chosen. A true split leaves 10% of the corpus less target-like than the target's own lowest tenth.
 LOOKS_ALIKE_BELOW = 0.25
 COMPARED_TEXTS = 500
 
 
-def _separability(evaluation: Evaluation, corpus: Corpus) -> float:
+def _separability(evaluation: Evaluation, corpus: Corpus, workers: Workers) -> float:
     """The share of the corpus that a cross-validated word classifier finds unlike nine tenths of the target."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import cross_val_predict
@@ -30,7 +32,7 @@ def _separability(evaluation: Evaluation, corpus: Corpus) -> float:
     many = len(evaluation.documents) >= 30
     target = middles(sorted(evaluation.documents, key=digest) if many else [item["text"] for item in evaluation.items])
     own = set(target)
-    pool = [text for text in middles(corpus.sample(4_000_000, seed=2)) if text not in own]
+    pool = [text for text in middles(corpus.sample(4_000_000, workers, seed=2)) if text not in own]
     if len(target) < 10 or len(pool) < 10:
         return float(len(target) < 10)
     matrix = features(target + pool)
@@ -40,9 +42,9 @@ def _separability(evaluation: Evaluation, corpus: Corpus) -> float:
     return float(np.mean(likeness[len(target) :] < np.quantile(likeness[: len(target)], 0.1)))
 
 
-def mirrors_corpus(evaluation: Evaluation, corpus: Corpus) -> bool:
+def mirrors_corpus(evaluation: Evaluation, corpus: Corpus, workspace: Workspace) -> bool:
     key = digest("separability", evaluation.key, corpus.key)
-    return corpus.cached(key, lambda: _separability(evaluation, corpus)) < LOOKS_ALIKE_BELOW
+    return workspace.cached(key, lambda: _separability(evaluation, corpus, workspace.workers)) < LOOKS_ALIKE_BELOW
 
 
 def _unseen(evaluation: Evaluation, scored: ScoredCorpus, removed: Sequence[str]) -> Evaluation:
@@ -59,12 +61,12 @@ def _unseen(evaluation: Evaluation, scored: ScoredCorpus, removed: Sequence[str]
 
 
 def fair_targets(
-    evaluations: Sequence[Evaluation], scored: ScoredCorpus, removed: Sequence[str]
+    workspace: Workspace, evaluations: Sequence[Evaluation], scored: ScoredCorpus, removed: Sequence[str]
 ) -> tuple[list[Evaluation], list[str]]:
     """The evaluations for trials from which the overlap of the sets in `removed` was kept, and notes on them."""
     fair, notes = [_unseen(one, scored, removed) for one in evaluations], []
     for whole, left in zip(evaluations, fair, strict=True):
-        if whole.kind == "text" and mirrors_corpus(whole, scored.corpus):
+        if whole.kind == "text" and mirrors_corpus(whole, scored.corpus, workspace):
             notes.append(
                 f"{whole.name} looks like a split of the corpus itself, so it rewards not filtering; "
                 "name text like what the model is for."

@@ -1,7 +1,6 @@
-"""report.html and the files beside it, built from the plan and from whatever decision the study holds for it."""
+"""The report: one page, built from the plan and from whatever decision the study holds for it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,18 +9,16 @@ import jinja2
 import numpy as np
 
 from keepline.errors import printable
-from keepline.files import write_json, write_text
+from keepline.filtering.tables.yields import Distribution
 from keepline.quantities import percent, short
 from keepline.sweep.config.loading import as_yaml
+from keepline.sweep.config.settings import Config
 from keepline.sweep.method.budget import effective
 from keepline.sweep.method.budget_map import BUDGETS_PER_POOL, BudgetMap
-from keepline.sweep.planning.audit import audit_arms
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting import charts, summary
 from keepline.sweep.reporting.sentences import epochs_text
-from keepline.sweep.study.records import DecisionRecord, Origin, RaceRun
-from keepline.sweep.study.store import Study
-from keepline.sweep.study.tabular import write_csv
+from keepline.sweep.study.records import DecisionRecord, Origin
 
 PACKAGES = ("keepline", "torch", "tokenizers", "gigatoken", "ray", "mlflow", "numpy", "pyarrow")
 
@@ -48,18 +45,16 @@ def _budget_steps(
     return steps, budgets.index(own)
 
 
-def _charts(
-    plan: Plan, fitted: BudgetMap | None, decision: DecisionRecord | None, race: Sequence[RaceRun]
-) -> dict[str, charts.Chart]:
+def draw(plan: Plan, distributions: Mapping[str, Distribution]) -> dict[str, charts.Chart]:
+    """`distributions` are those of the swept scorers."""
     arms, drawn = [arm for arm in plan.all_arms if arm.unique_tokens], {}
-    for index, settings in enumerate(plan.config.filter.swept):
+    decision, fitted, sweep = plan.answers.decision, plan.answers.budget_map, plan.answers.last_sweep
+    race = sweep.race if sweep else ()
+    for number, (name, distribution) in enumerate(distributions.items(), 1):
         own = [
-            arm
-            for arm in arms
-            if arm.rule.cut and arm.rule.cut.scorer == settings.label and arm.rule.dedup == plan.scored.base.dedup
+            arm for arm in arms if arm.rule.cut and (arm.rule.cut.scorer, arm.rule.dedup) == (name, arms[0].rule.dedup)
         ]
-        distribution = plan.scored.distribution(settings, plan.scored.base)[""]
-        drawn[f"scores-{index + 1}"] = charts.score_distribution(settings.label, distribution, own)
+        drawn[f"scores-{number}"] = charts.score_distribution(name, distribution, own)
     drawn |= {"yields": charts.yields(arms), "epochs": charts.epochs(arms)}
     if decision:
         drawn["results"] = charts.results(decision, race)
@@ -70,8 +65,8 @@ def _charts(
     return drawn
 
 
-def origin_of(plan: Plan) -> Origin:
-    return Origin(as_yaml(plan.config.given), {package: metadata.version(package) for package in PACKAGES})
+def origin_of(config: Config) -> Origin:
+    return Origin(as_yaml(config.given), {package: metadata.version(package) for package in PACKAGES})
 
 
 def _render(**values: Any) -> str:
@@ -87,32 +82,22 @@ def _render(**values: Any) -> str:
     )
 
 
-def publish(study: Study, plan: Plan) -> tuple[Plan, dict[str, charts.Chart]]:
-    """Write plan.json, audit.csv and report.html. Returns the plan with its audit, and the charts."""
-    write_json(study.out / "plan.json", plan.to_json())
-    decision, fitted = plan.answers.decision, plan.answers.budget_map
-    sweep = plan.answers.last_sweep if decision else None
-    audit = audit_arms(plan.scored, plan.all_arms, decision.id if decision else None)
-    if audit:
-        write_csv(study.out / "audit.csv", audit.rows())
-    else:
-        (study.out / "audit.csv").unlink(missing_ok=True)
-    drawn = _charts(plan, fitted, decision, sweep.race if sweep else ())
+def page(config: Config, plan: Plan, drawn: Mapping[str, charts.Chart]) -> str:
+    decision, fitted, sweep = plan.answers.decision, plan.answers.budget_map, plan.answers.last_sweep
     steps, own_step = _budget_steps(plan, fitted, decision)
-    page = _render(
-        name=study.out.name,
+    return _render(
+        name=Path(config.out).name,
+        config=config,
         plan=plan,
         arms=[arm for arm in plan.all_arms if arm.unique_tokens],
         decision=decision,
         ranges=fitted.ranges() if fitted else [],
-        about_corpus=summary.about_corpus(plan),
+        about_corpus=summary.about_corpus(config, plan),
         about_sweep=summary.about_sweep(plan) + summary.about_map(plan),
-        audit=audit,
+        audit=plan.audit,
         charts=drawn,
         steps=steps,
         own_step=own_step,
-        origin=sweep.origin if sweep else origin_of(plan),
+        origin=sweep.origin if sweep and decision else origin_of(config),
         runtime=charts.runtime().replace("</script", "<\\/script").replace("<!--", "\\x3C!--"),
     )
-    write_text(study.out / "report.html", page)
-    return replace(plan, audit=audit), drawn

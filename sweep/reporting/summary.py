@@ -1,9 +1,11 @@
 """A plan in plain words, for the terminal and the report."""
 
+from collections import Counter
+
 from keepline.filtering.readers.shards import Listing
 from keepline.quantities import flops, percent, short
+from keepline.sweep.config.settings import Config
 from keepline.sweep.method.budget_map import Point
-from keepline.sweep.method.ladder import FIRST_SEEDS
 from keepline.sweep.planning.plan import Plan
 
 SET_ASIDE = {
@@ -22,8 +24,16 @@ def about_listing(listing: Listing, listed_in: str) -> list[str]:
     return [f"Passed over: {', '.join(passed[:5])}{more}."] * bool(passed) + list(listing.notes)
 
 
-def about_corpus(plan: Plan) -> list[str]:
-    counts, corpus, scale = plan.scored.counts, plan.scored.corpus, plan.candidates.scale
+def about_recounts(plan: Plan) -> list[str]:
+    moved = ", ".join(f"{name} from {old:,} to {new:,}" for name, (old, new) in plan.recounts.items())
+    return [
+        f"An added evaluation or a newer keepline has changed the unique tokens since the trials ran: {moved}. "
+        "The decision rests on the earlier counts; `keepline run` with sweep.search_again=true trains on the new ones."
+    ] * bool(moved)
+
+
+def about_corpus(config: Config, plan: Plan) -> list[str]:
+    counts, corpus, scale = plan.counts, plan.scored.corpus, plan.scale
     files = sum(len(shard.names) for shard in corpus.shards)
     aside = [f"{counts[key]:,} {words}" for key, words in SET_ASIDE.items() if counts[key]]
     said = [
@@ -31,7 +41,7 @@ def about_corpus(plan: Plan) -> list[str]:
         + (f"; set aside {', '.join(aside)}." if aside else ".")
     ]
     said += about_listing(corpus.listing, "plan.json")
-    for settings in (*plan.config.filter.swept, *plan.config.filter.before):
+    for settings in (*config.filter.swept, *config.filter.before):
         if missing := counts[f"unscored:{settings.label}"]:
             fate = "keeps them" if settings.missing == "keep" else "leaves them out (missing: keep would not)"
             said.append(f"{missing:,} documents have no {settings.label} score, and every cut on it {fate}.")
@@ -40,42 +50,39 @@ def about_corpus(plan: Plan) -> list[str]:
             f"U is scaled up from a sample of {short(sum(part.tokens for part in scale.raw))} tokens to a pool of "
             f"{short(scale.total_tokens)}, {percent(scale.unique_share)} of it unique."
         )
-        if {"near", "substring"} & set(plan.config.corpus.dedup):
+        if {"near", "substring"} & set(config.corpus.dedup):
             said.append("A sample hides most near and partial duplicates, so U after removing them is an upper bound.")
     budget = plan.budget
     said.append(
         f"Budget: {short(budget.params)} parameters on {short(budget.tokens)} tokens, {flops(budget.flops)} FLOPs."
     )
-    return said + plan.notes
+    return said + about_recounts(plan)
 
 
 def about_sweep(plan: Plan) -> list[str]:
-    if not (outline := plan.sweep_outline()):
+    if not (outline := plan.outline):
         return [f"`run` would stop: {plan.obstacle}."]
-    sweep, arms, said = plan.config.sweep, len(plan.trainable), list[str]()
-    for rung in outline["rungs"]:
-        count = arms * min(sweep.seeds, FIRST_SEEDS)
+    ladder, arms, said = outline.ladder, len({trial.arm.id for trial in outline.first_trials}), list[str]()
+    for rung, count in Counter(trial.rung for trial in outline.first_trials).items():
         said.append(
             f"{'Next it' if said else '`run`'} trains {arms} arms by {count // arms} seed{'s' * (count > arms)} "
-            f"with {short(rung['params'])} parameters on {short(rung['tokens'])} tokens: "
-            f"{flops(count * rung['flops'])} FLOPs."
+            f"with {short(rung.params)} parameters on {short(rung.tokens)} tokens: {flops(count * rung.flops)} FLOPs."
         )
     said.append(
-        f"It then adds trials where they matter, about {flops(outline['likely_flops'])} FLOPs in all, "
-        f"and at most {flops(outline['allowance'])} (sweep.flops)."
+        f"It then adds trials where they matter, about {flops(outline.likely_flops)} FLOPs in all, "
+        f"and at most {flops(ladder.allowance)} (sweep.flops)."
     )
-    share = outline["likely_flops"] / plan.budget.flops
+    share = outline.likely_flops / plan.budget.flops
     more = f"{share:,.1f} times the real run's compute; lower sweep.flops to spend less"
     said.append(f"That is {more}." if share > 1 else f"That is {percent(share)} of the real run's compute.")
-    held = {arm.id: arm.sample_tokens for arm in plan.trainable}
-    neediest = max(outline["first_trials"], key=lambda trial: trial["unique_tokens"] / held[trial["arm"]])
-    if neediest["unique_tokens"] > held[neediest["arm"]]:
+    neediest = max(outline.first_trials, key=lambda trial: trial.unique_tokens / trial.arm.sample_tokens)
+    if neediest.unique_tokens > (held := neediest.arm.sample_tokens):
         said.append(
-            f"`run` may skip an arm: a proxy for {neediest['arm']} needs {short(neediest['unique_tokens'])} "
-            f"unique tokens of its own vocabulary, and the sample holds {short(held[neediest['arm']])} of the study's."
+            f"`run` may skip an arm: a proxy for {neediest.arm.id} needs {short(neediest.unique_tokens)} "
+            f"unique tokens of its own vocabulary, and the sample holds {short(held)} of the study's."
         )
-    beyond = f"The real run is {short(outline['beyond'])} times the compute of the largest proxy."
-    return [*said, "These trials are at the real budget." if outline["at_real_budget"] else beyond]
+    beyond = f"The real run is {short(plan.budget.flops / ladder.top.flops)} times the compute of the largest proxy."
+    return [*said, "These trials are at the real budget." if ladder.is_real else beyond]
 
 
 def about_point(point: Point) -> str:

@@ -12,7 +12,6 @@ from keepline.quantities import percent, short
 from keepline.sweep.method.budget_map import BudgetMap
 from keepline.sweep.method.decision import Decision
 from keepline.sweep.planning.plan import Plan
-from keepline.sweep.reporting import summary
 from keepline.sweep.reporting.sentences import epochs_text, gain_text
 
 
@@ -37,10 +36,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def show_plan(plan: Plan) -> None:
-    say(summary.about_corpus(plan))
     rows = []
     for arm in plan.all_arms:
-        split = plan.split(arm)
+        split = plan.best_split(arm)
         rows.append(
             [
                 arm.id,

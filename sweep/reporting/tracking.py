@@ -5,13 +5,12 @@ import logging
 import os
 import re
 import shutil
-import sqlite3
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,11 +27,10 @@ from keepline.sweep.method.trials import Result
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting.charts import Chart, to_png
 from keepline.sweep.study.basis import DECISION
-from keepline.sweep.study.store import Study
+from keepline.sweep.study.store import Files, Study
 from keepline.sweep.study.tabular import distinct
 
 ARTIFACTS = "mlflow-artifacts"
-FILES = ("plan.json", "decision.json", "trials.csv", "audit.csv", "map.json", "report.html")
 PARENT, STUDY, SETUP, TRIAL, LOGGED = (
     "mlflow.parentRunId",
     "keepline.study",
@@ -63,15 +61,36 @@ def named_server(config: Config) -> str | None:
     return config.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
-def _embedded(out: Path) -> str:
-    """The embedded store's URI. It holds absolute artifact paths, which are mended here if the study has moved."""
-    database, root = out / "mlflow.db", (out / ARTIFACTS).as_uri()
-    if database.exists():
-        with closing(sqlite3.connect(database)) as connection, connection:
-            if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs'").fetchone():
-                connection.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id != 0", (root,))
-                connection.execute("UPDATE runs SET artifact_uri = ? || '/' || run_uuid || '/artifacts'", (root,))
-    return f"{SQLITE}{database}"
+def _connect(config: Config) -> tuple[Any, str]:
+    """A client, and the id of the config's experiment, which is made if need be."""
+    os.environ.update(PRIVATE | {key: os.environ.get(key, value) for key, value in PATIENCE.items()})
+    import mlflow
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
+    client, name = mlflow.MlflowClient(uri := _uri(config)), config.mlflow.experiment
+    artifacts = _artifacts_beside(uri, Path(config.out))
+    if not (found := client.get_experiment_by_name(name)):
+        return client, client.create_experiment(name, artifacts, TRAINING_VIEW)
+    if artifacts and not named_server(config) and found.artifact_location != artifacts:
+        _follow_move(uri, found.experiment_id, artifacts)
+    return client, found.experiment_id
+
+
+def _follow_move(uri: str, experiment: str, artifacts: str) -> None:
+    """MLflow stores absolute paths, and its client cannot change them. Its store's own models can."""
+    from mlflow.store.tracking.dbmodels.models import SqlExperiment
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    with SqlAlchemyStore(uri, artifacts).ManagedSessionMaker(read_only=False) as session:
+        stored = session.get(SqlExperiment, int(experiment))
+        stored.artifact_location = artifacts
+        for run in stored.runs:
+            run.artifact_uri = f"{artifacts}/{run.run_uuid}/artifacts"
+
+
+def _uri(config: Config) -> str:
+    return named_server(config) or f"{SQLITE}{Files.under(config.out).mlflow}"
 
 
 def _artifacts_beside(uri: str, out: Path) -> str | None:
@@ -84,20 +103,15 @@ def _artifacts_beside(uri: str, out: Path) -> str | None:
 
 def ui_command(config: Config, port: int) -> tuple[list[str], dict[str, str], str]:
     """The command and environment that serve a study's SQLite store on loopback, and the page of its runs."""
-    out = Path(config.out)
-    uri = named_server(config) or _embedded(out)
+    out, uri = Path(config.out), _uri(config)
     if not uri.startswith(SQLITE):
         raise InputError(f"this study logs to {uri}; open it there")
     if not os.path.exists(uri.removeprefix(SQLITE)):
         raise InputError(f"there is no MLflow store at {uri.removeprefix(SQLITE)} yet; `keepline run` makes it")
     options = ["--backend-store-uri", uri, "--default-artifact-root", str(_artifacts_beside(uri, out))]
     options += ["--no-serve-artifacts", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    with closing(sqlite3.connect(uri.removeprefix(SQLITE))) as store:
-        found = store.execute(
-            "SELECT experiment_id FROM experiments WHERE name = ?", [config.mlflow.experiment]
-        ).fetchone()
     # MLflow's front page is its view for language-model apps, which hides training runs.
-    page = f"#/experiments/{found[0] if found else 0}/runs?workflowType=machine_learning"
+    page = f"#/experiments/{_connect(config)[1]}/runs?workflowType=machine_learning"
     return [sys.executable, "-P", "-m", "mlflow", "server", *options], PRIVATE | SERVER, page
 
 
@@ -142,8 +156,8 @@ def _trial_numbers(result: Result, evaluations: Sequence[Evaluation]) -> dict[st
 class Tracker:
     """One parent run for each set-up of a study, and one child for each trial, however often it is logged."""
 
-    def __init__(self, study: Study, plan: Plan, evaluations: Sequence[Evaluation]) -> None:
-        self._study, self._plan, self._evaluations = study, plan, evaluations
+    def __init__(self, config: Config, study: Study, plan: Plan, evaluations: Sequence[Evaluation]) -> None:
+        self._config, self._study, self._plan, self._evaluations = config, study, plan, evaluations
         self._client: Any = None
         self._experiment = self._parent = ""
         self._runs: dict[str, Any] = {}
@@ -175,19 +189,9 @@ class Tracker:
     def _open(self) -> None:
         if self._parent:
             return
-        os.environ.update(PRIVATE | {key: os.environ.get(key, value) for key, value in PATIENCE.items()})
-        import mlflow
-
-        logging.getLogger("mlflow").setLevel(logging.ERROR)
-        logging.getLogger("urllib3").setLevel(logging.ERROR)
-        config, out = self._plan.config, self._study.out
-        uri, experiment = named_server(config) or _embedded(out), config.mlflow.experiment
-        self._client = client = mlflow.MlflowClient(uri)
-        if found := client.get_experiment_by_name(experiment):
-            self._experiment = found.experiment_id
-        else:
-            self._experiment = client.create_experiment(experiment, _artifacts_beside(uri, out), TRAINING_VIEW)
-
+        config = self._config
+        self._client, self._experiment = _connect(config)
+        client = self._client
         search = partial(client.search_runs, [self._experiment], f"tags.`{STUDY}` = '{self._study.state.id}'")
         page = search()
         runs = list(page)
@@ -285,12 +289,14 @@ class Tracker:
         with self._tolerant():
             self._catch_up()
 
-    def _log_lineage(self, plan: Plan) -> None:
+    def _log_lineage(self) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag
 
-        sets = [("corpus", plan.scored.corpus.key, plan.config.corpus.path, "training")]
+        sets = [("corpus", self._plan.scored.corpus.key, self._config.corpus.path, "training")]
         sets += [
-            (one.name, one.key, plan.config.eval[one.name].path or (), "eval") for one in self._evaluations if one.items
+            (one.name, one.key, self._config.eval[one.name].path or (), "eval")
+            for one in self._evaluations
+            if one.items
         ]
         inputs = [
             DatasetInput(Dataset(name, key, "local", _source(paths)), [InputTag("mlflow.data.context", context)])
@@ -304,7 +310,7 @@ class Tracker:
 
         get_artifact_repository(run.info.artifact_uri, self._client.tracking_uri).log_artifacts(folder)
 
-    def log_decision(self, plan: Plan, decision: Decision, summary: Sequence[str], charts: Mapping[str, Chart]) -> None:
+    def log_decision(self, decision: Decision, summary: Sequence[str], charts: Mapping[str, Chart]) -> None:
         with self._tolerant(), tempfile.TemporaryDirectory() as scratch:
             self._catch_up()
             pick, gain, parent = decision.pick, decision.gain, self._client.get_run(self._parent)
@@ -317,7 +323,7 @@ class Tracker:
             numbers |= {
                 "gain_high": gain.high,
                 "flops_spent": decision.flops_spent,
-                "budget_tokens": plan.budget.tokens,
+                "budget_tokens": self._plan.budget.tokens,
             }
             self._batch(parent, numbers, {})
             # A description is rendered as Markdown, and these sentences hold the user's names.
@@ -328,14 +334,15 @@ class Tracker:
                 "mlflow.note.content": note[:5000],
             }.items():
                 self._client.set_tag(self._parent, key, value)
-            self._log_lineage(plan)
-            Path(scratch, "config.yaml").write_text(as_yaml(plan.config.given), encoding="utf-8")
+            self._log_lineage()
+            Path(scratch, "config.yaml").write_text(as_yaml(self._config.given), encoding="utf-8")
             Path(scratch, "figures").mkdir()
             for name, chart in charts.items():
                 Path(scratch, "figures", f"{name}.png").write_bytes(to_png(chart))
-            for name in FILES:
-                if (self._study.out / name).exists():
-                    shutil.copy(self._study.out / name, scratch)
+            files = self._study.files
+            for file in (files.plan, files.decision, files.trials, files.audit, files.budget_map, files.report):
+                if file.exists():
+                    shutil.copy(file, scratch)
             self._log_files(parent, scratch)
             self._client.set_terminated(self._parent)
 

@@ -1,14 +1,23 @@
 """The one rule for stored answers: each records what it rests on, and holds only while all of that is the same."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
 
+from keepline.errors import InputError
 from keepline.files import digest
+from keepline.sweep.config.settings import Config
+from keepline.sweep.config.trainer_code import own_trainer
+from keepline.sweep.evaluations.sets import target_of
+from keepline.sweep.method.suite import Evaluation
+from keepline.trainers.recipe import TRAINER_VERSION
 
 # What each kind of answer rests on. A trial is known by its own content, and outlives all three.
 MAP = ("pool", "target", "trainer")
 DECISION = (*MAP, "budget")
-SEARCH = ("pool", "trainer", "budget", "search")
+SEARCH = ("pool", "trainer", "budget", "search", "top_rung")
 
 _WORDS = {
     "pool": "corpus or filter",
@@ -16,6 +25,7 @@ _WORDS = {
     "target": "deciding evaluation",
     "trainer": "trainer",
     "search": "set of thresholds or sweep settings",
+    "top_rung": "size of proxy",
 }
 
 
@@ -28,6 +38,22 @@ class Basis:
     target: str | None
     trainer: str
     search: str
+    top_rung: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def of(cls, config: Config, pool: str, evaluations: Sequence[Evaluation], proxy_tokenizer: str | None) -> Self:
+        budget, trainer, own = config.budget.resolve(), config.trainer, None
+        with suppress(InputError):  # a plan needs no trainer, and `run` says that it is missing
+            own = own_trainer(config)
+        thresholds = [repr(one.thresholds) for one in config.filter.swept]
+        sweep = config.sweep.model_dump(mode="json", exclude={"search_again", "backtest_seeds"})
+        return cls(
+            pool=pool,
+            budget=(budget.params, budget.tokens),
+            target=target_of(config.eval, [one.key for one in evaluations]) if evaluations else None,
+            trainer=digest(asdict(trainer.recipe), proxy_tokenizer and Path(proxy_tokenizer).name, own and own.version),
+            search=digest(thresholds, config.corpus.dedup, sweep, trainer.params, TRAINER_VERSION),
+        )
 
     @property
     def question(self) -> str:

@@ -14,6 +14,7 @@ import yaml
 from keepline.errors import Damaged, log
 from keepline.files import digest, read_json, remove, write_json
 from keepline.filtering.dedup.item_index import Guarded
+from keepline.filtering.formats.base import MAX_RECORD_CHARS
 from keepline.filtering.readers.shards import list_shards
 from keepline.filtering.tables.yields import Yield
 from keepline.filtering.writers import export_folder
@@ -22,21 +23,20 @@ from keepline.sweep.config.loading import as_yaml, public
 from keepline.sweep.config.settings import Config, EvalSettings
 from keepline.sweep.evaluations.sets import guarded_of, load_evaluation, target_of
 from keepline.sweep.method.budget import BudgetSettings
-from keepline.sweep.method.ladder import Ladder
 from keepline.sweep.method.trials import DECIDING_ROLES
 from keepline.sweep.study.basis import Basis
+from keepline.sweep.study.trial_store import StoredTrial
 
 _PATHS = ("path", "pool", "model", "sentencepiece", "function", "name")
 
 
 @dataclass(frozen=True)
 class Present:
-    """What a stored sweep is held against. `count` gives the yield of each rule, with evaluation overlap left in."""
+    """What a stored sweep is held against. `count` gives a rule's yield by shard, evaluation overlap and all."""
 
     basis: Basis
     config: Config
-    ladder: Ladder | None
-    count: Callable[[Sequence[Rule]], Sequence[Yield]]
+    count: Callable[[Sequence[Rule]], Sequence[Sequence[Yield]]]
 
 
 def announce(redone: Sequence[str]) -> None:
@@ -84,6 +84,14 @@ def upgrade_results(out: Path, storage: Path, study: str, guarded: Sequence[str]
     return ["Its trials and its decision are kept."] * (out / "decision.json").exists()
 
 
+def keep_classifiers(out: Path, storage: Path) -> None:
+    """A classifier that read documents whole goes on doing so: its card gives it passages of any length."""
+    asked = (out / "sweep.json").exists() and b"whole_documents: true" in (out / "sweep.json").read_bytes()
+    for weights in storage.glob("classifiers/*.npy"):
+        if "-" not in weights.stem and (asked or not weights.with_stem(f"{weights.stem}-passages").exists()):
+            write_json(weights.with_suffix(".json"), {"weights": weights.name, "passage_chars": MAX_RECORD_CHARS})
+
+
 def upgrade_storage(storage: Path, config: Config) -> list[str]:
     """Drop the tables and counts that format 1 could get wrong. They come back under the same names."""
     unigram = any(b'"Unigram"' in file.read_bytes() for file in storage.glob("tokenizers/*.json"))
@@ -98,7 +106,7 @@ def upgrade_storage(storage: Path, config: Config) -> list[str]:
     for note in [note for note in storage.glob("cache/notes/*") if not note.suffix]:
         text = note.read_text(encoding="utf-8")
         with suppress(ValueError):
-            write_json(note.with_suffix(".json"), text if text.endswith(".json") else json.loads(text))
+            write_json(note.with_suffix(".json"), {"": text} if text.endswith(".json") else json.loads(text))
         note.unlink()
     kinds = " and ".join(sorted({folder.name.partition("-")[0] for folder in tables}))
     return [f"Duplicates, evaluation overlap{f' and the {kinds} scores' * bool(kinds)} are worked out again."]
@@ -113,12 +121,14 @@ def _placeless(value: Any, key: str = "") -> Any:
     return "" if key in _PATHS and isinstance(value, str) and value.startswith("/") else value
 
 
-def _same_counts(arms: Sequence[Mapping[str, Any]], count: Callable[[Sequence[Rule]], Sequence[Yield]]) -> bool:
+def _same_counts(
+    arms: Sequence[Mapping[str, Any]], count: Callable[[Sequence[Rule]], Sequence[Sequence[Yield]]]
+) -> bool:
     """Another of two near copies may stay now, so those counts may move a little."""
     rules = [Rule.from_json(arm["rule"]) for arm in arms]
     return all(
         abs(found.tokens - arm["sample_tokens"]) <= 0.01 * found.tokens * (rule.dedup in ("near", "substring"))
-        for arm, rule, found in zip(arms, rules, count(rules), strict=True)
+        for arm, rule, found in zip(arms, rules, (sum(parts, Yield()) for parts in count(rules)), strict=True)
     )
 
 
@@ -133,8 +143,8 @@ def _same_code(keys: Sequence[str], storage: Path, config: Config) -> bool:
         version = digest(command, [file.read_bytes().hex() for file in files if file.is_file()])
     else:
         return True
-    records = (storage / "trials" / key / "record.json" for key in keys[:1])
-    return all(read_json(record)["trainer"] == version for record in records if record.exists())
+    records = (StoredTrial(storage, key).read() for key in keys[:1])
+    return all(record.determinants["trainer"] == version for record in records if record)
 
 
 def basis_of(sweep: Mapping[str, Any], storage: Path, now: Present) -> dict[str, Any]:
@@ -160,7 +170,6 @@ def basis_of(sweep: Mapping[str, Any], storage: Path, now: Present) -> dict[str,
     trainer = same("trainer", but=["params", "keep_models"]) and _same_code(sweep["keys"], storage, now.config)
     search = same("filter", "thresholds", "compare") and same("corpus", "dedup") and same("trainer", "params")
     search &= same("sweep", but=["search_again", "backtest_seeds"])
-    search &= bool(now.ladder and top == (now.ladder.top.params, now.ladder.top.tokens))
     evaluations = {name: EvalSettings.model_validate(one) for name, one in then["eval"].items()}
     return asdict(now.basis) | {
         "pool": now.basis.pool * pool,
@@ -168,4 +177,5 @@ def basis_of(sweep: Mapping[str, Any], storage: Path, now: Present) -> dict[str,
         "target": target_of(evaluations, sweep["evaluations"]),
         "trainer": now.basis.trainer * trainer,
         "search": now.basis.search * search,
+        "top_rung": top,
     }

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from keepline.errors import InputError
 from keepline.rules import Rule
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget_map import BudgetMap
@@ -91,6 +92,11 @@ class Answers:
     def change(self, parts: Sequence[str]) -> str | None:
         """In words, which of `parts` has changed since the last sweep."""
         return self.now.change_from(self.last_sweep.basis, parts) if self.last_sweep else None
+
+    def require(self, parts: Sequence[str], otherwise: str = "") -> None:
+        if change := self.change(parts):
+            mend = f"give the settings that `run` had, or run it again{otherwise}"
+            raise InputError(f"the study's answer is for another {change}; {mend}")
 
     def _held(self, value: Any, parts: Sequence[str]) -> Any:
         return value if self.last_sweep and not self.change(parts) else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -26,11 +26,29 @@ FORMAT_VERSION = 2
 SPARE_MARK = ".study.json"
 # What can be worked out again from the user's inputs.
 CACHES = ("cache", "scores", "tokenizers", "classifiers")
-# What keepline writes. A folder that holds any of these and is not a study belongs to someone else.
-OWN_NAMES = (
-    *("plan.json", "decision.json", "trials.csv", "audit.csv", "map.json", "report.html", "mlflow.db", "sweep.json"),
-    *("backtest.json", "backtest.csv", "trials", "overlap", *CACHES),
-)
+
+
+class Files(NamedTuple):
+    """The single files of a study, by their names under `out`."""
+
+    plan: Path = Path("plan.json")
+    decision: Path = Path("decision.json")
+    sweep: Path = Path("sweep.json")
+    budget_map: Path = Path("map.json")
+    trials: Path = Path("trials.csv")
+    audit: Path = Path("audit.csv")
+    report: Path = Path("report.html")
+    backtest: Path = Path("backtest.json")
+    backtest_trials: Path = Path("backtest.csv")
+    mlflow: Path = Path("mlflow.db")
+
+    @classmethod
+    def under(cls, out: str | Path) -> Self:
+        return cls(*(out / name for name in cls()))
+
+
+# A folder that holds any of these and is not a study belongs to someone else.
+OWN_NAMES = (*map(str, Files()), "trials", "overlap", *CACHES)
 
 Value = TypeVar("Value")
 
@@ -76,6 +94,7 @@ class Study:
 
     def __init__(self, out: Path, storage: Path, state: State) -> None:
         self.out, self.storage, self.state = out, storage, state
+        self.files, self.export = Files.under(out), storage / "export"
 
     def _update(self, **changes: Any) -> None:
         self.state = replace(self.state, **changes)
@@ -105,20 +124,20 @@ class Study:
         """Note what the coming trials rest on, and withdraw the last decision."""
         trained = sorted({*rungs, *self.state.rungs.get(basis.question, ())})
         self._update(guarded=self._freeze(sets), rungs={**self.state.rungs, basis.question: trained})
-        (self.out / "decision.json").unlink(missing_ok=True)
+        self.files.decision.unlink(missing_ok=True)
 
     def end_sweep(
         self, sweep: SweepRecord, decision: Mapping[str, Any], budget_map: Mapping[str, Any] | None
     ) -> Answers:
-        (self.out / "map.json").unlink(missing_ok=True)
-        write_json(self.out / "sweep.json", asdict(sweep) | {"trials": [trial.to_json() for trial in sweep.trials]})
+        self.files.budget_map.unlink(missing_ok=True)
+        write_json(self.files.sweep, asdict(sweep) | {"trials": [trial.to_json() for trial in sweep.trials]})
         if budget_map:
-            write_json(self.out / "map.json", budget_map)
-        write_json(self.out / "decision.json", decision)
+            write_json(self.files.budget_map, budget_map)
+        write_json(self.files.decision, decision)
         return self._answers(sweep.basis, sweep)
 
     def _answers(self, now: Basis, sweep: SweepRecord) -> Answers:
-        decision, budget_map = self.out / "decision.json", self.out / "map.json"
+        decision, budget_map = self.files.decision, self.files.budget_map
         return Answers(
             now,
             sweep,
@@ -127,7 +146,7 @@ class Study:
         )
 
     def answers(self, now: migrations.Present) -> Answers:
-        if not (file := self.out / "sweep.json").exists():
+        if not (file := self.files.sweep).exists():
             return Answers(now.basis)
         if "basis" not in (sweep := _typed(dict, file)):
             sweep["basis"] = migrations.basis_of(sweep, self.storage, now)
@@ -141,6 +160,7 @@ class Study:
             raise InputError(f"the study in {self.out} began {began}, or choose another `out`")
         stored, redone = _state_in(self.storage, False) if apart else self.state, []
         if self.state.format == 1:
+            migrations.keep_classifiers(self.out, self.storage)
             sets = migrations.guarded_sets(self.storage, config)
             self.state = replace(self.state, guarded=self._freeze(sets))
             redone += migrations.upgrade_results(self.out, self.storage, self.state.id, self.state.guarded)

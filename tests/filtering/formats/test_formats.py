@@ -114,7 +114,7 @@ def test_drifting_shards_and_stray_files_just_work(config, tmp_path):
         config, "filter={score: {column: m.q}, keep: above, thresholds: [0.5, 0.6]}", f"out={folder}/study"
     )
     assert [arm.documents for arm in plan.all_arms] == [4, 2, 1]
-    assert (plan.documents, plan.scored.counts["no_text"], plan.scored.counts["unscored:m.q"]) == (5, 1, 2)
+    assert (plan.documents, plan.counts["no_text"], plan.counts["unscored:m.q"]) == (5, 1, 2)
     assert set(plan.scored.corpus.listing.passed_over) == {*strays, "study/"}
     assert keepline.plan(config, f"corpus.path=[{folder}, {folder}/**/*.jsonl]").documents == 5
 

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import yaml
 from isolation import isolated, survivors
+from samples import TESTS
 
 import keepline
 
@@ -38,7 +39,7 @@ def test_a_run_stays_on_loopback_and_a_killed_worker_is_retried(unbroken, runnab
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("raise SystemExit('shadowed')")
     (tmp_path / "fragile.py").write_text(
-        f"import os, sys\nsys.path.append({str(Path(__file__).parent)!r})\nfrom samples import bigram_trainer\n"
+        f"import os, sys\nsys.path.append({str(TESTS)!r})\nfrom samples import bigram_trainer\n"
         f"def train(trial):\n    if not os.path.exists(mark := {str(tmp_path / 'died')!r}):\n"
         "        open(mark, 'w').close()\n        os.kill(os.getpid(), 9)\n    return bigram_trainer(trial)\n"
     )
@@ -99,7 +100,7 @@ def test_two_nodes_plan_as_one_machine_does_and_survive_losing_one(unbroken, tmp
         os.environ | quiet | {"HOME": str(tmp_path), "TRAINER_LOG": str(tmp_path / "trained"), "TRAINER_SECONDS": "2"}
     )
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        command = isolated(sys.executable, Path(__file__).with_name("two_nodes.py"), tmp_path / "study.yaml", scratch)
+        command = isolated(sys.executable, TESTS / "two_nodes.py", tmp_path / "study.yaml", scratch)
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-3000:]
     for name in ("plan.json", "decision.json"):

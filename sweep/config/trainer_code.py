@@ -1,13 +1,18 @@
-"""What the words of a trainer's command tell: the local Python code that it runs, and what must not be shown."""
+"""The user's own trainer as a config names it: the code that it runs, and what of its command must not be shown."""
 
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from keepline import local_modules, user_code
+from keepline.files import digest
 from keepline.local_modules import Module, find, imported_by
+from keepline.sweep.config.settings import Config
 
+SCRIPT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
 MASK = "***"
 # Chosen: anything shorter is masked only where it stands alone, or little of a log would be left.
 MASKED_ANYWHERE_CHARS = 4
@@ -44,3 +49,26 @@ def python_modules(command: Sequence[str], folder: Path) -> list[Module]:
     run = re.findall(r"(?<!\S)(?:-m\s*|--module[\s=]+)([\w.]+)", text)
     starts = [*scripts, *(module for name in run for module in find(f"{name}.__main__", roots))]
     return [*starts, *imported_by(starts, [*(file.resolve().parent for _, file in scripts), *roots])]
+
+
+@dataclass(frozen=True)
+class CustomTrainer:
+    function: str | None
+    command: tuple[str, ...] | None = field(repr=False)
+    version: str
+    folder: str
+
+
+def own_trainer(config: Config) -> CustomTrainer | None:
+    """A command's version covers its words, the scripts and configs that they name, and its local Python modules."""
+    trainer = config.trainer
+    if trainer.function:
+        return CustomTrainer(trainer.function, None, user_code.version(trainer.function), config.base)
+    if not trainer.command:
+        return None
+    files = [Path(config.base, word) for word in trainer.command if word.endswith(SCRIPT_SUFFIXES)]
+    scripts = [file.read_bytes().hex() for file in files if os.path.isfile(file)]
+    modules = [module for module in python_modules(trainer.command, Path(config.base)) if module[1] not in files]
+    local_modules.drop_stale_bytecode(modules)
+    version = digest(trainer.command, scripts, *local_modules.contents(modules))
+    return CustomTrainer(None, trainer.command, version, config.base)

@@ -58,7 +58,7 @@ def test_shards_of_different_precisions_and_missing_scores(plan, tmp_path):
         scores = pa.array(np.array([0.7, 0.6, 0], kind), mask=np.array([False, False, True]))
         pq.write_table(pa.table({"text": TEXTS[at:9:3], "q": scores}), tmp_path / f"documents/{at}.parquet")
     found = plan({"column": "q"}, "above", [0.7])
-    assert kept(found) == [3] and found.scored.counts["unscored:q"] == 3
+    assert kept(found) == [3] and found.counts["unscored:q"] == 3
 
 
 @pytest.mark.parametrize(
@@ -115,10 +115,10 @@ def redpajama(plan, tmp_path):
     return score
 
 
-@pytest.mark.parametrize("how", ["whole", "sampled", "in lanes"])
+@pytest.mark.parametrize("how", ["whole", "sampled", "in splits"])
 def test_side_files_have_a_line_for_each_document(redpajama, monkeypatch, how):
     corpus = {"sample": "50%", "unique_share": 1} if how == "sampled" else {}
-    if how == "in lanes":
+    if how == "in splits":
         monkeypatch.setattr(shard_splits, "LANE_BYTES", 10)
         monkeypatch.setattr(json_records, "BLOCK_RECORDS", 7)
         monkeypatch.setattr(workers, "cores", lambda: 3)

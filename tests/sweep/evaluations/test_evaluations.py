@@ -1,12 +1,11 @@
 import math
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import write_jsonl
+from samples import TESTS, write_jsonl
 
 import keepline
 from keepline import InputError
@@ -116,7 +115,7 @@ def test_likelihoods_agree_with_transformers_on_a_public_model(shared, tmp_path)
 
 
 def test_the_transformers_example_reaches_a_decision(runnable, launched, untracked):
-    runnable["trainer"] = {"function": f"{Path(__file__).parents[1] / 'examples' / 'transformers_trainer.py'}:train"}
+    runnable["trainer"] = {"function": f"{TESTS.parent / 'examples' / 'transformers_trainer.py'}:train"}
     outcome = keepline.run(runnable, "budget.tokens=16k", "filter.thresholds=[65%]", "sweep.seeds=2", "sweep.confirm=1")
     assert outcome.trials.tokens_trained.tolist() == [16_000] * len(outcome.trials)
     assert outcome.decision.arms[1].gain.value > 0

@@ -108,11 +108,13 @@ def test_a_hub_tokenizer_follows_its_revision_and_opens_offline(config, hub, doc
         hub.publish(commit, {"tokenizer.json": Path(file).read_text(), "tokenizer_config.json": '{"eos_token": "ing"}'})
         plan = keepline.plan(config)
         frozen = Tokenizer.from_file(file).to_str()
-        assert (plan.scored.corpus.storage / "tokenizers" / f"{digest(frozen)}.json").read_text() == frozen
+        assert (Path(config["out"], "tokenizers") / f"{digest(frozen)}.json").read_text() == frozen
         assert plan.all_arms[0].unique_tokens == pytest.approx(sum(token_counts(file, texts)), rel=0.03)
     hub.go_offline()
     again = keepline.plan(config)
-    assert again.scored.key == plan.scored.key and again.scored.corpus.declared(again.config.tokenizer).end == "ing"
+    assert again.scored.key == plan.scored.key
+    tokens = keepline.export(config, "export={threshold: 100%, tokens: nanogpt}").manifest["token_files"]
+    assert tokens["end_token"] == Tokenizer.from_file(file).token_to_id("ing")
 
 
 def test_a_hub_model_is_loaded_at_its_revision(config, hub, monkeypatch):

@@ -22,7 +22,7 @@ def test_yields_equal_a_slow_count(config, documents, tokenizer_file, tmp_path):
     plan = keepline.plan(config, f"filter.thresholds=[0.3, {on_the_line!r}, 70%]")
 
     assert plan.documents == 305
-    assert [plan.scored.counts[why] for why in ("empty", "no_text", "duplicates")] == [1, 1, 2]
+    assert [plan.counts[why] for why in ("empty", "no_text", "duplicates")] == [1, 1, 2]
     assert len(plan.all_arms) == 4
     for arm in plan.all_arms:
         kept = [n for n, text in zip(counts, texts, strict=True) if n / len(text) <= (arm.threshold or 99)]
@@ -102,7 +102,7 @@ def test_a_changed_shard_is_never_served_stale(config, tmp_path, monkeypatch):
 def test_an_empty_arm_is_shown_and_skipped(config):
     plan = keepline.plan(config, "filter.thresholds=[null, 0.01, 0.33, 50]")
     assert [arm.skipped for arm in plan.all_arms] == [None, "keeps the same text as no-filter", None, "keeps nothing"]
-    assert plan.ladder
+    assert plan.outline
 
 
 def test_tied_scores_give_distinct_arms_and_missing_ones_are_not_zero(config, documents, tmp_path):
@@ -110,7 +110,7 @@ def test_tied_scores_give_distinct_arms_and_missing_ones_are_not_zero(config, do
     config["corpus"]["path"] = str(write_jsonl(tmp_path / "graded.jsonl", records))
     below = keepline.plan(config, "filter={score: {column: grade}, keep: below}")
     assert [(arm.threshold, arm.documents) for arm in below.all_arms] == [(None, 300), (2, 240), (1, 180), (0, 60)]
-    assert below.scored.counts["unscored:grade"] == 60
+    assert below.counts["unscored:grade"] == 60
     kept = keepline.plan(config, "filter={score: {column: grade}, keep: above, missing: keep, thresholds: [2]}")
     assert kept.all_arms[1].documents == 120
 
@@ -156,7 +156,7 @@ def test_a_sample_is_scaled_to_its_pool_with_an_interval_that_covers(config, tmp
             config, *settings, "corpus.sample=40%", "corpus.unique_share=measure", f"corpus.seed={seed}"
         )
         assert plan.documents < 260
-        assert plan.candidates.scale.unique_share == pytest.approx(2 / 3, abs=0.02)
+        assert plan.scale.unique_share == pytest.approx(2 / 3, abs=0.02)
         covered += plan.all_arms[1].interval[0] <= truth.unique_tokens <= plan.all_arms[1].interval[1]
     assert covered >= 7
 
@@ -164,7 +164,7 @@ def test_a_sample_is_scaled_to_its_pool_with_an_interval_that_covers(config, tmp
 def test_the_ladder_keeps_tokens_per_parameter_and_epochs(config):
     scaled = ["corpus.total_tokens=10B", "corpus.unique_share=1", "budget={params: 1.4B, tokens: 28B}"]
     plan = keepline.plan(config, *scaled)
-    outline = plan.sweep_outline()
+    outline = plan.to_json()["sweep"]
     assert len(outline["rungs"]) == 2
     assert outline["likely_flops"] <= outline["allowance"]
     epochs = {arm.id: arm.epochs for arm in plan.all_arms}
@@ -175,7 +175,7 @@ def test_the_ladder_keeps_tokens_per_parameter_and_epochs(config):
 
 def test_flops_alone_also_gives_each_arms_best_split(config):
     plan = keepline.plan(config, "corpus.total_tokens=25B", "corpus.unique_share=1", "budget={flops: 1e22}")
-    splits = [plan.split(arm) for arm in plan.all_arms]
+    splits = [plan.best_split(arm) for arm in plan.all_arms]
     assert splits[0]["params"] == pytest.approx(7.022e9, rel=0.005)
     assert splits[-1]["params"] < splits[0]["params"]
 

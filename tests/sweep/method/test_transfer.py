@@ -33,7 +33,7 @@ WHOLE, HALF, TENTH = (arm_of(share, 1e13) for share in (1, 0.5, 0.1))
 
 
 def test_the_constants_are_those_of_the_published_runs():
-    benchmark = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "transfer.py"))
+    benchmark = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "transfer.py"))
     assert benchmark["fit"](benchmark["scenarios"](benchmark["FITTED_POOLS"])) == pytest.approx(
         (DRIFT, DRIFT_DEVIATION), abs=1e-4
     )

@@ -110,7 +110,7 @@ def test_an_export_resumes_and_never_overwrites_what_it_did_not_write(config, mo
         with pytest.raises(InputError, match="would be overwritten"):
             keepline.export(config, f"export.threshold={threshold}")
     with pytest.raises(InputError, match="did not write"):
-        keepline.export(config, "export.threshold=9", f"export.path={folder / 'kept'}")
+        keepline.export(config, "export.threshold=9", f"export.path={folder.with_name('scores')}")
     with pytest.raises(InputError, match="outside the corpus"):
         keepline.export(config, "export.threshold=9", f"export.path={config['corpus']['path']}/out")
     assert (folder / "kept" / "a.jsonl").read_text() == "edited"

@@ -69,8 +69,8 @@ def test_arms_are_matched_on_tokens_and_keep_the_real_runs_epochs(runnable, laun
 
 def test_arms_that_trained_on_different_token_counts_are_not_compared(runnable, launched):
     keepline.run(runnable)
-    record = launched[1].record()
-    launched[1].record_file.write_text(json.dumps(record | {"tokens_trained": record["tokens_trained"] - 1}))
+    record = json.loads(launched[1].stored.record_file.read_text())
+    launched[1].stored.record_file.write_text(json.dumps(record | {"tokens_trained": record["tokens_trained"] - 1}))
     with pytest.raises(TrialsFailed, match="not matched on tokens"):
         keepline.run(runnable)
     assert not Path(runnable["out"], "decision.json").exists()
@@ -137,7 +137,7 @@ def test_overlap_is_kept_out_of_training_and_a_split_of_the_corpus_is_named(runn
     assert "looks like a split of the corpus" in " ".join(outcome.summary)
 
     assert TableColumns(outcome.plan.scored.shard_tables[0]).overlapping[:5].tolist() == [True] * 5
-    assert 5 <= outcome.plan.scored.counts["overlap"] < 12
+    assert 5 <= outcome.plan.counts["overlap"] < 12
 
 
 def test_adding_or_reweighting_an_evaluation_trains_nothing(

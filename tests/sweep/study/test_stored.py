@@ -3,21 +3,22 @@
 import json
 import sqlite3
 import tarfile
-from pathlib import Path
 
 import pandas as pd
 import pytest
-from samples import ids_by_tier, snapshot
+from samples import TESTS, ids_by_tier, scores_of, snapshot
 
 import keepline
 from keepline import InputError
 
-STORED = Path(__file__).with_name("stored")
+STORED = TESTS / "stored"
 
 
 def unpacked(name, folder):
     with tarfile.open(STORED / name) as stored:
         stored.extractall(folder, filter="data")
+    config = folder / "study.yaml"
+    config.write_text(config.read_text().replace(", whole_documents: true", ""))  # the changelog's upgrade step
     return folder / "study.yaml", folder / "study"
 
 
@@ -54,11 +55,20 @@ def test_a_study_whose_counts_were_wrong_is_recounted_and_says_so(launched, untr
     assert tiers["overlap"] == {"leak"} and "d2" in tiers["kept"] and "spoiled" in tiers["duplicates"]
     scores = pd.read_parquet(tmp_path / "data").query("ok == 1 and id != 'leak'").quality.astype(str).astype(float)
     assert plan.arms.documents.tolist() == [len(scores), sum(scores >= 0.5), sum(scores >= 0.7)]
-    assert "column scores" in caplog.text
-    for arm in plan.all_arms:
-        assert f"{arm.id} from {old[arm.id]['unique_tokens']:,} to {arm.unique_tokens:,}" in plan.notes[0]
+    assert "column" in caplog.text
+    assert plan.recounts == {arm.id: (old[arm.id]["unique_tokens"], arm.unique_tokens) for arm in plan.all_arms}
+    assert all(f"{count:,}" in " ".join(export.notes) for counts in plan.recounts.values() for count in counts)
     assert not any(b"made-up-secret" in (study / name).read_bytes() for name in ("sweep.json", "report.html"))
 
     (tmp_path / "train.py").write_text((tmp_path / "train.py").read_text() + "\n")
     with pytest.raises(InputError, match="another trainer"):
         keepline.export(config)
+
+
+def test_a_classifier_that_read_documents_whole_goes_on_doing_so(tmp_path):
+    config, study = unpacked("format-1-whole-documents.tar.xz", tmp_path)
+    (table,) = study.glob("scores/classifier-*/*")
+    stored = pd.read_parquet(table).score.tolist()
+    table.unlink()
+    assert scores_of(keepline.plan(config)).tolist() == pytest.approx(stored)
+    assert scores_of(keepline.plan(config, "out=new")).tolist() != pytest.approx(stored, rel=0.01)

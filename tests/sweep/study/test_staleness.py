@@ -35,7 +35,7 @@ def test_every_command_holds_an_answer_to_what_it_rests_on(runnable, launched, h
 
 
 def test_a_backtest_tests_the_studys_own_pick_and_leaves_it_as_it_is(runnable, launched):
-    runnable |= {"budget": {"params": "85k", "tokens": "90k"}, "sweep": {"flops": 4e11, "seeds": 2, "confirm": 1}}
+    runnable |= {"sweep": {"seeds": 2, "confirm": 1}}
     decision, out = keepline.run(runnable).decision, Path(runnable["out"])
     files = [out / name for name in ("decision.json", "map.json", "sweep.json", "trials.csv", "report.html")]
     before = [file.read_bytes() for file in files]
@@ -58,7 +58,7 @@ def test_every_damaged_cache_is_worked_out_again(config, held_out, tmp_path, lef
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_two_studies_take_turns_at_one_storage(config, tmp_path, remote, request):
-    config["storage"] = request.getfixturevalue("s3") and "s3://bucket/a" if remote else str(tmp_path / "storage")
+    config["storage"] = request.getfixturevalue("s3") and "s3://bucket/turns" if remote else str(tmp_path / "storage")
     second = config | {"out": str(tmp_path / "second")}
     with locked_study(load_config(config)), pytest.raises(InputError, match="another keepline command"):
         keepline.plan(second)
@@ -67,7 +67,7 @@ def test_two_studies_take_turns_at_one_storage(config, tmp_path, remote, request
 
 
 def test_the_remote_lock_of_a_killed_command_lapses(s3, tmp_path, monkeypatch):
-    folder = to_path("s3://bucket/a")
+    folder = to_path("s3://bucket/lapses")
     with locks.locked(folder, tmp_path):
         left = (folder / locks.LOCK).read_bytes()
     for home, lapses in ((tmp_path, 120), (tmp_path / "other", 0)):

@@ -66,17 +66,8 @@ def test_the_classifier_scores_a_long_document_as_it_does_its_passages(with_a_lo
     assert odds[-1] == pytest.approx(odds[-11:-1].mean(), abs=1e-4)
 
 
-def test_a_study_that_scored_whole_documents_goes_on_doing_so(with_a_long_document, held_out):
-    def last(**settings):
-        return logit(scored(with_a_long_document, {"classifier": {"reference": str(held_out), **settings}}))[-11:]
-
-    whole = last(whole_documents=True)
-    assert whole[-1] < whole[:-1].min() and list(last()) == list(whole)
-    assert last(whole_documents=False)[-1] == last()[-1] == pytest.approx(whole[:-1].mean(), abs=1e-4)
-
-
 def test_kenlm_equals_its_library(config, texts, tmp_path):
-    import kenlm
+    kenlm = pytest.importorskip("kenlm")
 
     counts = Counter(word for text in texts for word in text.split() if word.isalpha())
     unigrams = [f"{math.log10(count / counts.total()):.4f}\t{word}\t-0.1" for word, count in counts.most_common(300)]
@@ -93,7 +84,7 @@ def test_kenlm_equals_its_library(config, texts, tmp_path):
 
 
 def test_kenlm_with_sentencepiece_reads_text_as_ccnet_does(config, texts, tmp_path):
-    import kenlm
+    kenlm = pytest.importorskip("kenlm")
     import sentencepiece
 
     sentencepiece.SentencePieceTrainer.train(

@@ -22,7 +22,7 @@ def test_only_a_file_that_would_leave_cores_idle_is_split():
     assert counts(400) == [4] and counts(3) == counts(400, url="s3://b/a") == [1]
 
 
-def test_lanes_change_no_table_trial_or_export(
+def test_splits_change_no_table_trial_or_export(
     runnable, launched, untracked, documents, held_out, monkeypatch, tmp_path
 ):
     copies = [one | {"text": one["text"] + " And more."} for one in documents[:40]]
@@ -37,7 +37,7 @@ def test_lanes_change_no_table_trial_or_export(
         repeats = {
             file.parent.name: np.load(file).tolist() for file in (tmp_path / name).glob("cache/duplicates/*/*/*")
         }
-        assert len(repeats) == 4 and all(repeats.values()) and outcome.plan.scored.counts["overlap"]
+        assert len(repeats) == 4 and all(repeats.values()) and outcome.plan.counts["overlap"]
         table, manifest = (
             pq.read_table(view.scores["quality"]),
             keepline.export(runnable, f"out={tmp_path / name}").manifest,
@@ -50,8 +50,8 @@ def test_lanes_change_no_table_trial_or_export(
     monkeypatch.setattr(workers, "cores", lambda: 3)
     joined, join = [], shard_splits._join
     monkeypatch.setattr(shard_splits, "_join", lambda *args: joined.append(args[2]) or join(*args))
-    assert study("lanes") == whole
-    assert joined == [3] * 6 and not list(tmp_path.glob("lanes/**/*of3"))
+    assert study("splits") == whole
+    assert joined == [3] * 6 and not list(tmp_path.glob("splits/**/*of3"))
 
 
 def test_helper_processes_share_the_work_and_a_killed_one_is_reported(tmp_path, monkeypatch):

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from keepline import InputError
+from keepline.sweep.config.trainer_code import CustomTrainer
 from keepline.sweep.execution import custom_trainer
-from keepline.sweep.execution.jobs import CustomTrainer
 
 ARGUMENTS = ("--key=FAKE1", "FAKE2", "-pFAKE3", "https://me:FAKE4@host/x", "Bearer FAKE5", "{seed}FAKE6", "pw")
 ECHO = """import re, sys

@@ -1,0 +1,49 @@
+"""A corpus with its tables: scored once, and with its evaluation overlap marked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from keepline.files import digest
+from keepline.filtering.corpus import Corpus
+from keepline.filtering.dedup.item_index import Guarded
+from keepline.filtering.dedup.overlap import find_overlap
+from keepline.filtering.scorers.base import Scorer
+from keepline.filtering.tables.scoring import score_shards
+from keepline.filtering.tables.shard_table import ShardTable
+from keepline.filtering.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class ScoredCorpus:
+    """`tokenizer` is the frozen one that counts, and `scorers` are prepared."""
+
+    corpus: Corpus
+    tokenizer: str
+    scorers: Mapping[str, Scorer]
+    shard_tables: Sequence[ShardTable]
+
+    @classmethod
+    def of(
+        cls,
+        workspace: Workspace,
+        corpus: Corpus,
+        tokenizer: str,
+        scorers: Mapping[str, Scorer],
+        guarded: Sequence[Guarded] = (),
+    ) -> Self:
+        scores = score_shards(workspace, corpus, tokenizer or None, scorers)
+        found = enumerate(zip(corpus.shards, scores, find_overlap(workspace, corpus, guarded), strict=True))
+        tables = [ShardTable(shard, index, corpus.reading, own, overlap) for index, (shard, own, overlap) in found]
+        return cls(corpus, tokenizer, scorers, tables)
+
+    @cached_property
+    def key(self) -> str:
+        """Changes when any table does."""
+        names = [[(name, path.parts[-2:]) for name, path in table.scores.items()] for table in self.shard_tables]
+        return digest(names, list(self.shard_tables[0].overlap))
+
+    def with_overlap(self) -> Self:
+        """The corpus as it is, evaluation text and all."""
+        return replace(self, shard_tables=[replace(table, overlap={}) for table in self.shard_tables])

@@ -1,0 +1,82 @@
+"""From a sweep's results to its decision, its budget map and the record that the study keeps."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING
+
+from keepline.errors import redact
+from keepline.sweep.config.settings import Config
+from keepline.sweep.method.budget_map import BudgetMap, fit_map
+from keepline.sweep.method.decision import Decision, decide
+from keepline.sweep.method.leaderboard import Leaderboard
+from keepline.sweep.method.suite import Evaluation, Suite
+from keepline.sweep.method.trials import Result
+from keepline.sweep.planning.plan import Plan
+from keepline.sweep.reporting.report import origin_of
+from keepline.sweep.reporting.sentences import summarise
+from keepline.sweep.study.records import Answers, RaceRun, SweepRecord
+from keepline.sweep.study.store import Study
+from keepline.sweep.study.tabular import frame, trial_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`threshold` is None when no filter wins, and for a band or per-source cut, which `decision.pick` describes."""
+
+    plan: Plan
+    decision: Decision
+    results: Sequence[Result]
+    evaluations: Sequence[Evaluation]
+    budget_map: BudgetMap | None
+    summary: list[str]
+
+    @property
+    def threshold(self) -> float | None:
+        return self.decision.threshold
+
+    @property
+    def verdict(self) -> str:
+        return self.decision.verdict
+
+    @property
+    def arms(self) -> "pd.DataFrame":
+        columns = ["id", "threshold", "score", "low", "high", "seeds", "params"]
+        return frame([{name: arm.get(name) for name in columns} for arm in self.decision.to_json()["arms"]])
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        return frame(trial_rows(self.results, self.evaluations))
+
+
+def conclude(config: Config, plan: Plan, results: Sequence[Result], suite: Suite, notes: Sequence[str]) -> Outcome:
+    assert plan.outline
+    decision = decide(results, suite, plan.outline.ladder, plan.budget, config.trainer.objective)
+    budget_map = fit_map(results, suite, config.trainer.objective)
+    notes = [*decision.notes, *notes]
+    if count := plan.counts["overlap"]:
+        notes.append(f"{count:,} documents overlap an evaluation and are kept out of training.")
+    if config.sweep.map and not budget_map:
+        notes.append("The allowance left nothing for the budget map; raise sweep.flops to get one.")
+    decision = replace(decision, notes=notes)
+    files = {name: posixpath.basename(redact(one.path[0])) for name, one in config.eval.items() if one.path}
+    return Outcome(plan, decision, results, suite.evaluations, budget_map, summarise(decision, plan.budget, files))
+
+
+def record(config: Config, study: Study, outcome: Outcome, suite: Suite, removed: Sequence[str]) -> Answers:
+    plan, results, decision = outcome.plan, outcome.results, outcome.decision
+    top, basis = Leaderboard.of(results, decision.rung, suite), plan.answers.now
+    race = [
+        RaceRun(one.trial.arm.id, one.trial.seed, top.score(one), one.curve, one.unique_tokens)
+        for one in top.results
+        if not one.diverged
+    ]
+    trials, keys = [one.trial for one in results], [one.key for one in results]
+    sweep = SweepRecord(basis, [one.key for one in plan.evaluations], removed, trials, keys, race, origin_of(config))
+    about = {"question": basis.question, "budget": asdict(plan.budget), "summary": outcome.summary}
+    fitted = outcome.budget_map
+    budget_map = {"target": decision.decided_by, "unit": decision.unit} | fitted.to_json() if fitted else None
+    return study.end_sweep(sweep, decision.to_json() | about, budget_map)

@@ -13,15 +13,17 @@ import random
 from pathlib import Path
 
 import pandas as pd
+from copied_pages import write_pool
 from whole_documents import write_scored
 
 import keepline
 from keepline.sweep.reporting.charts import budget_map, to_png
 
 BUDGET = {"params": 458_752, "tokens": 10_000_000}
+LONG_BUDGET = {"params": 946_176, "tokens": 19_000_000}
 # Tokens, as a multiple of the budget. docs/evidence.md says what each pool holds.
 POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1, "mixed": 1.0}
-POOLS |= {"qa-whole": None, "qa-equal": 1.0, "qa-third": 1 / 3, "stop-words": 1.0}
+POOLS |= {"qa-whole": None, "qa-equal": 1.0, "qa-third": 1 / 3, "stop-words": 1.0, "copies": None, "long": None}
 SHARES = ["85%", "70%", "50%", "30%"]
 HELD_OUT_POOLS = ("qa-whole", "qa-equal", "qa-third", "stop-words")
 MAIN_POOLS = ("whole", "equal", "third")
@@ -53,7 +55,7 @@ def by_classifier(config: dict, reference: Path) -> dict:
     return config | {"corpus": {"path": scored}, "filter": cut}
 
 
-def configs(data: Path, work: Path) -> dict[str, dict]:
+def config_of(pool: str, data: Path, work: Path) -> dict:
     """U and D are counted in the full-budget model's own vocabulary. One 32k tokenizer scores every web pool."""
     whole = {
         "out": work / "whole",
@@ -65,29 +67,33 @@ def configs(data: Path, work: Path) -> dict[str, dict]:
         "sweep": {"flops": 3.6e13, "map": False, "search_again": True},
         "audit": {"documents": 0},
     }
-    plan = keepline.plan(whole)
-    scorer = {"tokens_per_char": plan.scored.scorers["tokens_per_char"]._file}
-    web = shuffled_lines(data / "web")
-
-    def sampled(pool: str, lines: list[bytes], **changes: dict) -> dict:
-        file = work / f"{pool}.jsonl"
-        file.write_bytes(b"".join(lines[: round(len(web) * POOLS[pool] * plan.all_arms[0].epochs)]))
-        return whole | {"out": work / pool, "corpus": {"path": file}} | changes
-
-    made = {
-        pool: sampled(pool, web, filter=whole["filter"] | {"score": scorer}) for pool in ("equal", "third", "tenth")
-    }
+    plan, web = keepline.plan(whole), shuffled_lines(data / "web")
     mixture = shuffled_lines(data / "web", data / "other")
-    prose = {name: one for name, one in targets(data).items() if one["path"].parent != data / "other"}
-    mixed = by_classifier(sampled("mixed", mixture, eval=prose), data / "curated")
-    first = {"eval": {name: whole["eval"][name] for name in FIRST_TARGETS}}
-    answers = {"qa-whole": whole | first | {"out": work / "qa-whole"}}
-    answers |= {pool: sampled(pool, web[::-1], **first) for pool in ("qa-equal", "qa-third")}
-    answers = {pool: by_classifier(one, data / "other" / "stackexchange.jsonl.gz") for pool, one in answers.items()}
-    stop_words = {"python": f"{Path(__file__).resolve().with_name('stop_words.py')}:score"}
-    by_words = first | {"filter": {"score": stop_words, "keep": "above", "thresholds": SHARES}}
-    by_words = sampled("stop-words", mixture[::-1], **by_words)
-    return {"whole": whole, **made, "mixed": mixed, **answers, "stop-words": by_words}
+    own = whole | {"out": work / pool}
+    first = own | {"eval": {name: whole["eval"][name] for name in FIRST_TARGETS}}
+    by_ratio = whole["filter"] | {"score": {"tokens_per_char": plan.scored.scorers["tokens_per_char"]._file}}
+    by_words = {"score": {"python": f"{Path(__file__).resolve().with_name('stop_words.py')}:score"}, "keep": "above"}
+
+    def sample(lines: list[bytes]) -> dict:
+        if share := POOLS[pool]:
+            file = work / f"{pool}.jsonl"
+            file.write_bytes(b"".join(lines[: round(len(web) * share * plan.all_arms[0].epochs)]))
+        return {"corpus": {"path": file if share else data / "web"}}
+
+    if pool == "mixed":
+        prose = {name: one for name, one in targets(data).items() if one["path"].parent != data / "other"}
+        return by_classifier(own | sample(mixture) | {"eval": prose}, data / "curated")
+    if pool.startswith("qa-"):
+        return by_classifier(first | sample(web[::-1]), data / "other" / "stackexchange.jsonl.gz")
+    if pool == "stop-words":
+        return first | sample(mixture[::-1]) | {"filter": by_words | {"thresholds": SHARES}}
+    if pool == "copies":
+        copied = write_pool(web, work / "copied-pages")
+        cuts = by_words | {"thresholds": [0.07, 0.145, copied]}
+        return first | {"corpus": {"path": work / "copied-pages"}, "filter": cuts}
+    if pool == "long":
+        return first | {"filter": by_ratio | {"thresholds": [0.31, 0.27, 0.235]}, "budget": LONG_BUDGET}
+    return whole if pool == "whole" else (first if pool == "tenth" else own) | sample(web) | {"filter": by_ratio}
 
 
 def judged_by(config: dict, target: str) -> dict:
@@ -171,9 +177,9 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("keepline").setLevel(logging.INFO)
 
-    studies = configs(arguments.data.resolve(), arguments.work.resolve())
+    data, work = arguments.data.resolve(), arguments.work.resolve()
     for pool in arguments.pools:
-        config = studies[pool]
+        config = config_of(pool, data, work)
         picks, runs = zip(*(scenario(config, name, arguments.seeds) for name in config["eval"]), strict=True)
         distinct = pd.concat(runs).groupby(["trial", "role"], sort=False, as_index=False).first()
         table = updated("backtest.csv", pd.concat(picks).assign(pool=pool))
@@ -181,7 +187,7 @@ def main() -> None:
     print(table.drop(columns="tied").to_string(index=False))
     print_goals(table)
     if arguments.map:
-        check_map(studies["whole"], all_runs)
+        check_map(config_of("whole", data, work), all_runs)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def _predict_files(model_file: Path, corpus: Path, rank: int) -> list[float]:
 def fasttext(bench: Bench) -> None:
     from fasttext import load_model
 
-    from keepline.filtering.scorers import FastText
+    from keepline.filtering.scorers.fasttext_model import FastText
 
     web, wikipedia = (records_in(*sorted((bench.data / folder).iterdir())) for folder in ("web", "curated"))
     runpy.run_path(str(Path(__file__).parents[1] / "scorers.py"))["write_models"](web, wikipedia, bench.work)

@@ -56,8 +56,8 @@ class Preference:
         return tiers, ranks
 
 
-def _exact_keys(preference: Preference, shard_table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
-    columns = TableColumns(shard_table)
+def _exact_keys(preference: Preference, table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
+    columns = TableColumns(table)
     source_ids, names = columns.sources
     sources = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in names], np.uint64)[source_ids]
     rows = np.flatnonzero(columns.get("status") == 0)
@@ -70,15 +70,15 @@ def _distinct_words(
 ) -> Iterator[tuple[Batch, np.ndarray, Words]]:
     """For each batch, the rows that exact deduplication left, and their words."""
     distinct = columns.tiers(_EXACT) == Tier.KEPT
-    for batch in read_documents(columns.shard_table.shard, columns.shard_table.reading, (), shard_split):
+    for batch in read_documents(columns.table.shard, columns.table.reading, (), shard_split):
         chosen = distinct[batch.rows]
         yield batch, batch.start + np.flatnonzero(chosen), matching_words(list(compress(batch.texts, chosen)), exact)
 
 
-def _band_keys(preference: Preference, shard_table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
+def _band_keys(preference: Preference, table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
     from rensa import RMinHash
 
-    columns = TableColumns(shard_table)
+    columns = TableColumns(table)
     (tiers, ranks), hashes = preference.order(columns), columns.get("hash_high")
     for _, rows, words in _distinct_words(columns, shard_split, exact=False):
         flat, offsets = shingles(words)
@@ -94,8 +94,8 @@ def _band_keys(preference: Preference, shard_table: ShardTable, shard_split: Sha
         yield Keyed(keys.ravel(), np.zeros(len(rows), np.uint64), tiers[rows], ranks[rows], hashes[rows], rows)
 
 
-def _window_keys(preference: Preference, shard_table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
-    columns = TableColumns(shard_table)
+def _window_keys(preference: Preference, table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
+    columns = TableColumns(table)
     (tiers, ranks), hashes = preference.order(columns), columns.get("hash_high")
     for _, rows, words in _distinct_words(columns, shard_split, exact=True):
         keys, first = words.ngrams(SUBSTRING_WORDS)
@@ -109,11 +109,11 @@ def _excise_windows(
     tokenizer: str, task: tuple[ShardTable, Path], shard_split: ShardSplit, targets: dict[str, Path]
 ) -> None:
     """Merge a shard's repeated windows into byte ranges, and count the tokens that are left around them."""
-    shard_table, repeats = task
+    table, repeats = task
     places = read_array(repeats)
     place_rows = places >> _WORD_BITS
     excisions = []
-    for batch, rows, words in _distinct_words(TableColumns(shard_table), shard_split, exact=True):
+    for batch, rows, words in _distinct_words(TableColumns(table), shard_split, exact=True):
         first_word, window_ends = np.cumsum(words.counts) - words.counts, words.lasts(SUBSTRING_WORDS)
         firsts, lasts = np.searchsorted(place_rows, [rows, rows + 1])
         edited, lefts = [], []
@@ -136,8 +136,8 @@ def _join_excisions(target: Path, parts: list[Path]) -> None:
     write_array(target, np.sort(np.concatenate(list(map(read_array, parts))), order=["row", "start"]))
 
 
-def _size(shard_table: ShardTable) -> tuple[int, int]:
-    columns = TableColumns(shard_table)
+def _size(table: ShardTable) -> tuple[int, int]:
+    columns = TableColumns(table)
     return len(columns), int(columns.get("chars").sum())
 
 
@@ -157,7 +157,7 @@ def deduplicate(
     find_repeats(partial(_exact_keys, preference), shard_tables, records, folder / "exact", workers)
     if kind == "exact":
         return
-    shard_tables = [replace(shard_table, duplicates={repr(_EXACT): folder}) for shard_table in shard_tables]
+    shard_tables = [replace(table, duplicates={repr(_EXACT): folder}) for table in shard_tables]
     if kind == "near":
         find_repeats(partial(_band_keys, preference), shard_tables, records * BANDS, folder / "near", workers, shards)
         return

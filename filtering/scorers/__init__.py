@@ -1,28 +1,22 @@
-"""Scorers. A new one is a file with a subclass of `Scorer`, and a line in SCORERS."""
+"""Scorers. A new one is a file with a subclass of `Scorer`, and a line below."""
+
+from pkgutil import resolve_name
 
 from keepline.filtering.scorers.base import Scorer
-from keepline.filtering.scorers.classifier import Classifier
-from keepline.filtering.scorers.column import Column
-from keepline.filtering.scorers.fasttext_model import FastText
-from keepline.filtering.scorers.function import Function
-from keepline.filtering.scorers.huggingface import Perplexity, SequenceClassifier
-from keepline.filtering.scorers.kenlm_model import KenLM
-from keepline.filtering.scorers.noise import Noise
-from keepline.filtering.scorers.ratio import Ratio
-from keepline.filtering.scorers.side_file import SideFile
 
-SCORERS: dict[str, type[Scorer]] = {
-    "tokens_per_char": Ratio,
-    "column": Column,
-    "side_file": SideFile,
-    "fasttext": FastText,
-    "classifier": Classifier,
-    "huggingface": SequenceClassifier,
-    "perplexity": Perplexity,
-    "kenlm": KenLM,
-    "python": Function,
-    "random": Noise,
+_CLASSES = {
+    "tokens_per_char": "ratio:Ratio",
+    "column": "column:Column",
+    "side_file": "side_file:SideFile",
+    "fasttext": "fasttext_model:FastText",
+    "classifier": "classifier:Classifier",
+    "huggingface": "huggingface:SequenceClassifier",
+    "perplexity": "huggingface:Perplexity",
+    "kenlm": "kenlm_model:KenLM",
+    "python": "function:Function",
+    "random": "noise:Noise",
 }
+SCORERS: dict[str, type[Scorer]] = {kind: resolve_name(f"{__name__}.{name}") for kind, name in _CLASSES.items()}
 
 
 def kind_of(scorer: Scorer) -> str:

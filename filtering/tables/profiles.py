@@ -88,14 +88,12 @@ def _length(chars: int) -> str:
 def _profile_shard(
     share: float, fields: Sequence[str], task: tuple[int, ShardTable], shard_split: ShardSplit
 ) -> list[dict[str, Any]]:
-    index, shard_table = task
-    columns = TableColumns(shard_table)
+    index, table = task
+    columns = TableColumns(table)
     chosen = below_share(columns.get("hash_high"), share, _SALT) & (columns.get("status") == 0)
     rows = []
     for batch in (
-        read_documents(shard_table.shard, shard_table.reading, (*URL_FIELDS, *fields), shard_split)
-        if chosen.any()
-        else ()
+        read_documents(table.shard, table.reading, (*URL_FIELDS, *fields), shard_split) if chosen.any() else ()
     ):
         for at in np.flatnonzero(chosen[batch.rows]).tolist():
             text, record = batch.texts[at], batch.records[at]
@@ -125,17 +123,17 @@ def _topics(documents: list[list[str]]) -> list[str | None]:
     return [names[row.argmax()] if row.any() else None for row in weights]
 
 
-def _usable(shard_table: ShardTable) -> int:
-    return int((TableColumns(shard_table).get("status") == 0).sum())
+def _usable(table: ShardTable) -> int:
+    return int((TableColumns(table).get("status") == 0).sum())
 
 
 def _build(
     workspace: Workspace, corpus: Corpus, shard_tables: Sequence[ShardTable], documents: int, fields: Sequence[str]
 ) -> pa.Table:
     tasks = [(index, shard_tables[index]) for index in shards_to_sample(corpus.shards)]
-    usable = sum(workspace.workers.map(_usable, [shard_table for _, shard_table in tasks]))
+    usable = sum(workspace.workers.map(_usable, [table for _, table in tasks]))
     task = partial(_profile_shard, min(1.0, documents / max(1, usable)), fields)
-    parts = scan_splits(workspace.workers, task, [shard_table.shard for _, shard_table in tasks], tasks)
+    parts = scan_splits(workspace.workers, task, [table.shard for _, table in tasks], tasks)
     rows = sorted((row for part in parts for row in part), key=lambda row: (row["shard"], row["row"]))
     for field in fields:
         if not any(row[f"by:{field}"] for row in rows):

@@ -66,19 +66,19 @@ def _open(path: Path) -> pq.ParquetFile:
 class TableColumns:
     """A shard's tables in memory, each column read when first used."""
 
-    def __init__(self, shard_table: ShardTable) -> None:
-        self.shard_table = shard_table
-        self._files = {name: _open(path) for name, path in shard_table.scores.items()}
+    def __init__(self, table: ShardTable) -> None:
+        self.table = table
+        self._files = {name: _open(path) for name, path in table.scores.items()}
         self._read: dict[tuple[str, str], np.ndarray] = {}
         self._whole: dict[str, pa.Table] = {}
-        self._first = next(iter(shard_table.scores))
+        self._first = next(iter(table.scores))
         self._rows = int(self._files[self._first].metadata.num_rows)
 
     def __len__(self) -> int:
         return self._rows
 
     def _column(self, name: str, scorer: str) -> pa.ChunkedArray:
-        with reading_back(self.shard_table.scores[scorer]):
+        with reading_back(self.table.scores[scorer]):
             if len(self) > READ_WHOLE_ROWS:
                 return self._files[scorer].read([name], use_threads=False)[name]
             if scorer not in self._whole:
@@ -98,9 +98,9 @@ class TableColumns:
         return column.indices.to_numpy(), column.dictionary.to_pylist()
 
     def _duplicates(self, rule: Rule, kind: str) -> np.ndarray:
-        folder = self.shard_table.duplicates[repr(rule)]
+        folder = self.table.duplicates[repr(rule)]
         if (key := (str(folder), kind)) not in self._read:
-            self._read[key] = read_array(folder / kind / f"{self.shard_table.index}.npy")
+            self._read[key] = read_array(folder / kind / f"{self.table.index}.npy")
         return self._read[key]
 
     def excisions(self, rule: Rule) -> np.ndarray:
@@ -131,7 +131,7 @@ class TableColumns:
     @cached_property
     def overlapping(self) -> NDArray[np.bool_]:
         flags = np.zeros(len(self), bool)
-        for overlap in self.shard_table.overlap.values():
+        for overlap in self.table.overlap.values():
             flags[overlap.rows()] = True
         return flags
 

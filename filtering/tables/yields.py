@@ -46,8 +46,8 @@ class Yield:
         return f"{self.tokens}-{self.signature % 2**64:x}"
 
 
-def _shard_yields(rules: Sequence[Rule], tier: Tier, shard_table: ShardTable) -> list[Yield]:
-    columns = TableColumns(shard_table)
+def _shard_yields(rules: Sequence[Rule], tier: Tier, table: ShardTable) -> list[Yield]:
+    columns = TableColumns(table)
     hashes, all_chars = columns.get("hash_low"), columns.get("chars").astype(np.int64)
     found = []
     for rule in rules:
@@ -65,15 +65,15 @@ def yields_by_shard(
     return [list(row) for row in zip(*workers.map(partial(_shard_yields, rules, tier), shard_tables), strict=True)]
 
 
-def _shard_counts(rule: Rule, shard_table: ShardTable) -> dict[str, int]:
-    columns = TableColumns(shard_table)
+def _shard_counts(rule: Rule, table: ShardTable) -> dict[str, int]:
+    columns = TableColumns(table)
     status, tiers = columns.get("status"), columns.tiers(rule)
     counts = {kind.name.lower(): int((status == kind).sum()) for kind in Status}
     counts["duplicates"] = int((tiers == Tier.DUPLICATES).sum())
     counts["prefiltered"] = int((tiers == Tier.PREFILTERED).sum())
     counts["overlap"] = int((columns.overlapping & (tiers == Tier.KEPT)).sum())
     counts["with_source"] = int((np.array([bool(name) for name in columns.sources[1]], bool)[columns.sources[0]]).sum())
-    for name in shard_table.scores:
+    for name in table.scores:
         counts[f"unscored:{name}"] = int((np.isnan(columns.get("score", name)) & (status == 0)).sum())
     return counts
 
@@ -122,9 +122,9 @@ class Distribution:
         raise AssertionError("a bin's own edge keeps exactly its share")
 
 
-def _shard_histogram(rule: Rule, sign: int, by_source: bool, shard_table: ShardTable) -> pa.Table:
+def _shard_histogram(rule: Rule, sign: int, by_source: bool, table: ShardTable) -> pa.Table:
     """Exempt documents are binned at minus infinity, and those without a score at one infinity or the other."""
-    columns, cut = TableColumns(shard_table), rule.cut
+    columns, cut = TableColumns(table), rule.cut
     assert cut
     rows = (columns.tiers(rule) <= Tier.UNSCORED) & ~columns.overlapping
     source_ids, names = columns.sources

@@ -170,9 +170,7 @@ def write_export(
 ) -> dict[str, Any]:
     """Export every shard that is not there yet, and return the manifest, which is written last."""
     tasks = sorted(enumerate(shard_tables), key=lambda task: -task[1].shard.size)
-    list(
-        workers.scan(partial(_tier_and_place, job), tasks, sum(shard_table.shard.size for shard_table in shard_tables))
-    )
+    list(workers.scan(partial(_tier_and_place, job), tasks, sum(table.shard.size for table in shard_tables)))
     # The keep-list has a line for each document, so a worker puts it together.
     (manifest,) = workers.map(partial(_finish, job, about), [len(shard_tables)])
     return manifest

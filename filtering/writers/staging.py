@@ -58,12 +58,12 @@ def _families(texts: list[str], hashes: Hashes) -> Hashes:
     return families
 
 
-def _stage_split(orders: Sequence[StagingOrder], shard_table: ShardTable, shard_split: ShardSplit) -> str:
+def _stage_split(orders: Sequence[StagingOrder], table: ShardTable, shard_split: ShardSplit) -> str:
     """Write a split's part of each order, unless it is there already, and return its name."""
-    name = digest(repr(shard_table), shard_split)
+    name = digest(repr(table), shard_split)
     if not (orders := [order for order in orders if not (order.parts / f"{name}.npz").exists()]):
         return name
-    columns = TableColumns(shard_table)
+    columns = TableColumns(table)
     hashes = columns.get("hash_high")
     chosen = [
         columns.trainable(order.rule, order.tier) & below_share(hashes, order.share, _STAGING_SALT) for order in orders
@@ -73,13 +73,13 @@ def _stage_split(orders: Sequence[StagingOrder], shard_table: ShardTable, shard_
     lengths: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in orders]
     with ExitStack() as stack:
         files = [stack.enter_context(atomic_file(order.parts / f"{name}.bin")) for order in orders]
-        for batch in read_documents(shard_table.shard, shard_table.reading, (), shard_split) if wanted.any() else ():
+        for batch in read_documents(table.shard, table.reading, (), shard_split) if wanted.any() else ():
             indices = np.flatnonzero(wanted[batch.rows])
             mine[rows := batch.start + indices] = True
             families[rows] = _families([batch.texts[i] for i in indices], hashes[rows])
             encoded: dict[tuple[str, object], tuple[np.ndarray, np.ndarray]] = {}
             for order, mask, file, counts in zip(orders, chosen, files, lengths, strict=True):
-                form = (order.tokenizer, order.rule.dedup == "substring" and shard_table.duplicates[repr(order.rule)])
+                form = (order.tokenizer, order.rule.dedup == "substring" and table.duplicates[repr(order.rule)])
                 if form not in encoded:
                     texts = texts_after_dedup(batch, indices.tolist(), columns, order.rule)
                     encoded[form] = load_encoder(order.tokenizer).encode_ended(texts, order.end_token, "<u2")

@@ -113,7 +113,7 @@ class TierFiles:
             for at in indices
             if at in excisions
         }
-        if not block.edit:
+        if block.writer:
             self._write_columns(name, block, indices, changed)
             return
         stored = [

@@ -69,37 +69,35 @@ def _excision_lines(batch: Batch, columns: TableColumns, rule: Rule, indices: li
     return "".join(lines).encode()
 
 
-def _blocks(shard_table: ShardTable, rows: int, copied: bool) -> Iterator[tuple[int, Block]]:
+def _blocks(table: ShardTable, rows: int, copied: bool) -> Iterator[tuple[int, Block]]:
     """A table with another number of rows than its shard would put records in the wrong tier, or in none."""
     read = 0
-    for start, block in read_blocks(
-        shard_table.shard, Wanted(shard_table.reading.text_field, (shard_table.reading.id_field,), copied)
-    ):
+    for start, block in read_blocks(table.shard, Wanted(table.reading.text_field, (table.reading.id_field,), copied)):
         if (read := start + len(block)) <= rows:
             yield start, block
     if read != rows:
         raise InputError(
-            f"{shard_table.shard.name} has {read:,} records, but had {rows:,} when it was scored; use a new `out`"
+            f"{table.shard.name} has {read:,} records, but had {rows:,} when it was scored; use a new `out`"
         )
 
 
 def _write(
-    job: Tiering, index: int, shard_table: ShardTable, columns: TableColumns, tiers: np.ndarray, files: TierFiles
+    job: Tiering, index: int, table: ShardTable, columns: TableColumns, tiers: np.ndarray, files: TierFiles
 ) -> None:
-    names, stem, lengths = job.names, shard_table.shard.name, []
+    names, stem, lengths = job.names, table.shard.name, []
     edits = np.zeros(len(tiers), bool)
     edits[columns.excisions(job.rule)["row"]] = True
     edits &= columns.tiers(job.rule) < Tier.DUPLICATES
     ids = files.file(f"{ID_PARTS}/{index}")
-    for start, block in _blocks(shard_table, len(tiers), not job.ids_only):
+    for start, block in _blocks(table, len(tiers), not job.ids_only):
         here = tiers[start : start + len(block)]
         kept = np.flatnonzero(here == Tier.KEPT).tolist()
-        ids.write(id_lines(shard_table.shard, block, kept, shard_table.reading.id_field))
+        ids.write(id_lines(table.shard, block, kept, table.reading.id_field))
         if job.ids_only:
             continue
         edited: dict[int, str] = {}
         if (excised := np.flatnonzero(edits[start : start + len(block)]).tolist()) or job.tokens:
-            batch = batch_of(shard_table.shard, start, block, shard_table.reading)
+            batch = batch_of(table.shard, start, block, table.reading)
             edited = dict(zip(excised, texts_after_dedup(batch, excised, columns, job.rule), strict=True))
         if excised:
             files.file(f"cuts/{stem}.jsonl").write(_excision_lines(batch, columns, job.rule, excised))
@@ -134,13 +132,13 @@ def entries_in(folder: Path) -> dict[str, dict[str, Any]]:
 
 def tier_shard(job: Tiering, task: tuple[int, ShardTable]) -> None:
     """Write a shard's files aside, then the receipt by which they are moved to their tiers."""
-    index, shard_table = task
+    index, table = task
     remove(pending := pending_folder(job.folder, index))
-    columns = TableColumns(shard_table)
+    columns = TableColumns(table)
     tiers = job.assign(columns)
     with staged_folder(pending) as scratch:
-        with TierFiles(scratch, shard_table.shard, shard_table.reading.text_field) as files:
-            _write(job, index, shard_table, columns, tiers, files)
+        with TierFiles(scratch, table.shard, table.reading.text_field) as files:
+            _write(job, index, table, columns, tiers, files)
         written = entries_in(scratch)
     tokens = columns.tokens(job.rule)
     counts: dict[str, Any] = {

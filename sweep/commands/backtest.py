@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from keepline.errors import InputError, TrialsFailed
 from keepline.files import write_json
-from keepline.filtering.scorers import Ratio
+from keepline.filtering.scorers.ratio import Ratio
 from keepline.quantities import short
 from keepline.sweep.commands.outcome import Outcome, conclude
 from keepline.sweep.commands.run import run_study

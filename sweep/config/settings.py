@@ -16,7 +16,10 @@ from pydantic import (
 
 from keepline.files import to_path
 from keepline.filtering.readers.settings import ReaderSettings
-from keepline.filtering.scorers import SCORERS, Column, Ratio, Scorer, SideFile, kind_of
+from keepline.filtering.scorers import SCORERS, Scorer, kind_of
+from keepline.filtering.scorers.column import Column
+from keepline.filtering.scorers.ratio import Ratio
+from keepline.filtering.scorers.side_file import SideFile
 from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSettings
 from keepline.filtering.writers.token_files import TOKEN_FORMATS
 from keepline.quantities import Quantity, Share

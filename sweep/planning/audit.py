@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.scored import ScoredCorpus
-from keepline.filtering.scorers import SideFile
+from keepline.filtering.scorers.side_file import SideFile
 from keepline.filtering.tables.profiles import profile
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.filtering.tables.yields import round_outward
@@ -75,14 +75,14 @@ def _shard_facts(
     rules: Sequence[Rule], task: tuple[ShardTable, np.ndarray]
 ) -> tuple[dict[str, np.ndarray], np.ndarray, dict[str, np.ndarray]]:
     """A shard's sums by source, and for its sampled rows the tokens that each rule keeps and the scores."""
-    shard_table, rows = task
-    columns = TableColumns(shard_table)
+    table, rows = task
+    columns = TableColumns(table)
     source_ids, sources = columns.sources
     tokens = columns.get("tokens")
     counted = np.array([np.where(columns.trainable(rule), tokens, 0) for rule in rules])
-    by_source = _sums(sources, source_ids, counted) if shard_table.reading.source_field else {}
+    by_source = _sums(sources, source_ids, counted) if table.reading.source_field else {}
     largest = dict(sorted(by_source.items(), key=lambda item: -item[1][1])[:2000])
-    return largest, counted[:, rows], {name: as_typed(columns.get("score", name)[rows]) for name in shard_table.scores}
+    return largest, counted[:, rows], {name: as_typed(columns.get("score", name)[rows]) for name in table.scores}
 
 
 def _groups(sums: Mapping[str, np.ndarray], arms: Sequence[Arm]) -> list[Group]:

@@ -51,7 +51,7 @@ def _unseen(evaluation: Evaluation, scored: ScoredCorpus, removed: Sequence[str]
     if not evaluation.items or (key := digest(guarded_of(evaluation.items, evaluation.documents))) in removed:
         return evaluation
     texts = [" ".join(own_words(item)) for item in evaluation.items]
-    seen = overlap.seen_texts(texts, key, [shard_table.overlap for shard_table in scored.shard_tables], removed)
+    seen = overlap.seen_texts(texts, key, [table.overlap for table in scored.shard_tables], removed)
     if len(seen) == len(texts):
         raise InputError(
             f"eval.{evaluation.name} lies wholly inside text that this study has trained on; "

@@ -31,13 +31,8 @@ from keepline.sweep.study.store import Files, Study
 from keepline.sweep.study.tabular import distinct
 
 ARTIFACTS = "mlflow-artifacts"
-PARENT, STUDY, SETUP, TRIAL, LOGGED = (
-    "mlflow.parentRunId",
-    "keepline.study",
-    "keepline.setup",
-    "keepline.trial",
-    "keepline.logged",
-)
+PARENT = "mlflow.parentRunId"
+STUDY, SETUP, TRIAL, LOGGED = "keepline.study", "keepline.setup", "keepline.trial", "keepline.logged"
 # Telemetry starts when MLflow is imported, and a dead server would cost four minutes of retries.
 PRIVATE = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 PATIENCE = {
@@ -203,16 +198,8 @@ class Tracker:
             if run.info.status == "RUNNING":  # left by a command that was killed
                 client.set_terminated(run.info.run_id, "KILLED")
 
-        excluded: dict[str, Any] = {
-            "out": True,
-            "storage": True,
-            "ray": True,
-            "mlflow": True,
-            "export": True,
-            "audit": True,
-            "sweep": {"search_again"},
-        }
-        params = dict(_flattened(public(config.model_dump(mode="json", exclude=excluded))))
+        elsewhere = {"out", "storage", "ray", "mlflow", "export", "audit"}
+        params = dict(_flattened(public(config.model_dump(mode="json", exclude=elsewhere))))
         parent = self._continued() or self._new_parent()
         self._batch(parent, {}, {key: value for key, value in params.items() if key not in parent.data.params})
         client.update_run(parent.info.run_id, status="RUNNING")

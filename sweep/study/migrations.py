@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from keepline.errors import Damaged, log
+from keepline.errors import Damaged
 from keepline.files import digest, read_json, remove, write_json
 from keepline.filtering.dedup.item_index import Guarded
 from keepline.filtering.formats.base import MAX_RECORD_CHARS
@@ -37,11 +37,6 @@ class Present:
     basis: Basis
     config: Config
     count: Callable[[Sequence[Rule]], Sequence[Sequence[Yield]]]
-
-
-def announce(redone: Sequence[str]) -> None:
-    if redone:
-        log.warning("Upgraded the study, as keepline's changelog explains. %s", " ".join(redone))
 
 
 def guarded_sets(storage: Path, config: Config) -> list[Guarded]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import TypeAdapter
 
-from keepline.errors import Damaged, InputError
+from keepline.errors import Damaged, InputError, log
 from keepline.files import PARTIAL, digest, read_json, reading_back, remote, to_path, write_json
 from keepline.filtering.dedup.item_index import Guarded
 from keepline.filtering.readers.folders import STUDY_MARK
@@ -169,7 +169,8 @@ class Study:
         if apart:
             _write_state(self.storage, asdict(stored) | {"format": FORMAT_VERSION})
         self._update(format=FORMAT_VERSION, upgraded=[*self.state.upgraded, *redone])
-        migrations.announce(redone)
+        if redone:
+            log.warning("Upgraded the study, as keepline's changelog explains. %s", " ".join(redone))
 
 
 def _check_free(setting: str, location: str, corpus: Sequence[str]) -> None:

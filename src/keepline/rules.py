@@ -60,11 +60,6 @@ class Cut:
             tiers[np.array([name in self.exempt for name in sources], bool)[source_ids]] = Tier.KEPT
         return tiers
 
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Cut":
-        by_source = {source: tuple(bounds) for source, bounds in value["by_source"].items()}
-        return cls(**{**value, "by_source": by_source, "exempt": tuple(value["exempt"])})
-
 
 @dataclass(frozen=True)
 class Rule:
@@ -73,8 +68,3 @@ class Rule:
     cut: Cut | None = None
     dedup: str = "exact"
     fixed: tuple[Cut, ...] = ()
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Rule":
-        cut = value["cut"] and Cut.from_json(value["cut"])
-        return cls(cut, value["dedup"], tuple(map(Cut.from_json, value["fixed"])))

@@ -1,8 +1,7 @@
 """An arm: one candidate way to cut the corpus, and what it leaves to train on."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from keepline.rules import Rule
@@ -47,12 +46,6 @@ class Arm:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | self.header() | {"epochs": self.epochs if self.unique_tokens else None}
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Arm":
-        stored = cls(**{name: value[name] for name in cls.__dataclass_fields__})
-        interval = value["interval"] and tuple(value["interval"])
-        return replace(stored, rule=Rule.from_json(value["rule"]), epochs=stored.epochs or math.inf, interval=interval)
 
 
 def keeps_most(arms: Sequence[Arm]) -> Arm:

@@ -1,7 +1,7 @@
 """The best threshold at other budgets, from a law fitted to one study's trials. Asking trains nothing."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -69,12 +69,6 @@ class BudgetMap:
             {"from_tokens": point.tokens, "pick": point.pick, "measured": point.measured} for point in self.ranges()
         ]
         return asdict(self) | {"arms": [arm.to_json() for arm in self.arms], "ranges": ranges}
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "BudgetMap":
-        stored = cls(**{name: value[name] for name in cls.__dataclass_fields__})
-        arms = [Arm.from_json(arm) for arm in value["arms"]]
-        return replace(stored, law=Law(**value["law"]), arms=arms, epochs_seen=tuple(value["epochs_seen"]))
 
 
 def fit_results(results: Sequence[Result], losses: Sequence[float], paired: bool = True) -> Law:

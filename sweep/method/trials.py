@@ -6,7 +6,6 @@ from typing import Any, Protocol
 
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import Rung
-from keepline.trainers.shapes import Shape
 
 # Seeds of different purposes never meet, so a confirmation or a backtest owes nothing to the race's luck.
 CONFIRM_SEEDS = 100
@@ -36,11 +35,6 @@ class Trial:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"arm": self.arm.to_json()}
-
-    @classmethod
-    def from_json(cls, value: Mapping[str, Any]) -> "Trial":
-        rung = Rung(**value["rung"] | {"shape": Shape(**value["rung"]["shape"])})
-        return cls(**{**value, "arm": Arm.from_json(value["arm"]), "rung": rung})
 
 
 def trials_of(arms: Sequence[Arm], rung: Rung, seeds: Sequence[int], role: str, **changes: Any) -> list[Trial]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import TypeAdapter
 
 from keepline.errors import Damaged
 from keepline.files import digest, read_json, remove, write_json
@@ -120,7 +121,7 @@ def _same_counts(
     arms: Sequence[Mapping[str, Any]], count: Callable[[Sequence[Rule]], Sequence[Sequence[Yield]]]
 ) -> bool:
     """Another of two near copies may stay now, so those counts may move a little."""
-    rules = [Rule.from_json(arm["rule"]) for arm in arms]
+    rules = [TypeAdapter(Rule).validate_python(arm["rule"]) for arm in arms]
     return all(
         abs(found.tokens - arm["sample_tokens"]) <= 0.01 * found.tokens * (rule.dedup in ("near", "substring"))
         for arm, rule, found in zip(arms, rules, (sum(parts, Yield()) for parts in count(rules)), strict=True)

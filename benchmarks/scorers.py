@@ -16,6 +16,7 @@ from pathlib import Path
 from whole_documents import write_scored
 
 import keepline
+from keepline.sweep.reporting.sentences import gain_text
 
 
 def letters(text: str) -> float:
@@ -88,7 +89,7 @@ def sweep(data: Path, work: Path, web: list[dict]) -> None:
         }
     )
     for one in outcome.decision.arms:
-        print(f"{one.arm.id}: {one.score:.3f}, gain {one.gain.value:.3f} ({one.gain.low:.3f} to {one.gain.high:.3f})")
+        print(f"{one.arm.id}: {one.score:.3f}, gain {gain_text(one.proxy_gain)}")
     print(*outcome.summary, sep="\n")
 
 

@@ -75,23 +75,29 @@ def _distinct_words(
         yield batch, batch.start + np.flatnonzero(chosen), matching_words(list(compress(batch.texts, chosen)), exact)
 
 
-def _band_keys(preference: Preference, table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
+def band_keys(words: Words) -> tuple[np.ndarray, np.ndarray]:
+    """Which documents are long enough to compare, and a row of keys for each of those. Near-copies share a key."""
     from rensa import RMinHash
 
+    flat, offsets = shingles(words)
+    long_enough = np.diff(offsets) > 0
+    if not long_enough.any():
+        return long_enough, np.empty((0, BANDS), np.uint64)
+    matrix = RMinHash.digest_matrix_from_flat_token_hashes(flat, np.unique(offsets).tolist(), BANDS * BAND_ROWS, 1)
+    signatures = np.array(matrix.to_rows(), np.uint64).reshape(-1, BANDS, BAND_ROWS)
+    keys = np.broadcast_to(np.arange(BANDS, dtype=np.uint64), signatures.shape[:2])
+    for row in range(BAND_ROWS):
+        keys = scramble(scramble(keys) + signatures[:, :, row])
+    return long_enough, keys
+
+
+def _near_keys(preference: Preference, table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
     columns = TableColumns(table)
     (tiers, ranks), hashes = preference.order(columns), columns.get("hash_high")
     for _, rows, words in _distinct_words(columns, shard_split, exact=False):
-        flat, offsets = shingles(words)
-        long_enough = np.diff(offsets) > 0
-        if not long_enough.any():
-            continue
-        matrix = RMinHash.digest_matrix_from_flat_token_hashes(flat, np.unique(offsets).tolist(), BANDS * BAND_ROWS, 1)
-        signatures = np.array(matrix.to_rows(), np.uint64).reshape(-1, BANDS, BAND_ROWS)
-        keys = np.broadcast_to(np.arange(BANDS, dtype=np.uint64), signatures.shape[:2])
-        for row in range(BAND_ROWS):
-            keys = scramble(scramble(keys) + signatures[:, :, row])
-        rows = np.repeat(rows[long_enough], BANDS)
-        yield Keyed(keys.ravel(), np.zeros(len(rows), np.uint64), tiers[rows], ranks[rows], hashes[rows], rows)
+        long_enough, keys = band_keys(words)
+        if len(rows := np.repeat(rows[long_enough], BANDS)):
+            yield Keyed(keys.ravel(), np.zeros(len(rows), np.uint64), tiers[rows], ranks[rows], hashes[rows], rows)
 
 
 def _window_keys(preference: Preference, table: ShardTable, shard_split: ShardSplit) -> Iterator[Keyed]:
@@ -159,7 +165,7 @@ def deduplicate(
         return
     shard_tables = [replace(table, duplicates={repr(_EXACT): folder}) for table in shard_tables]
     if kind == "near":
-        find_repeats(partial(_band_keys, preference), shard_tables, records * BANDS, folder / "near", workers, shards)
+        find_repeats(partial(_near_keys, preference), shard_tables, records * BANDS, folder / "near", workers, shards)
         return
     windows = find_repeats(
         partial(_window_keys, preference), shard_tables, chars // 5, folder / "windows", workers, shards

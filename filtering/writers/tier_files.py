@@ -102,10 +102,10 @@ class TierFiles:
         file.write(head if first else separator)
         file.write(separator.join(stored))
 
-    def _edited(self, block: Block, at: int, record: Any) -> bytes:
+    def _edited(self, block: Block, at: int, old: Any, new: Any) -> bytes:
         if not block.edit:
             raise InputError(f"text cannot be cut out of a {self._shard.kind} file; choose another corpus.dedup")
-        return as_stored(block.edit(from_stored(block.raw[at]), block.records[at], record))
+        return as_stored(block.edit(from_stored(block.raw[at]), old, new))
 
     def write(
         self, tier: str, block: Block, indices: list[int], excisions: Mapping[int, Sequence[tuple[int, int]]]
@@ -121,7 +121,9 @@ class TierFiles:
         if block.writer:
             self._write_columns(name, block, indices, changed)
             return
-        stored = [self._edited(block, at, changed[at]) if at in changed else block.raw[at] for at in indices]
+        stored = [
+            self._edited(block, at, records[at], changed[at]) if at in changed else block.raw[at] for at in indices
+        ]
         if block.unit != "file":
             self._write_text(name, block, stored)
             return

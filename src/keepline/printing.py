@@ -109,8 +109,7 @@ def export(arguments: Namespace) -> None:
 def fit(arguments: Namespace) -> None:
     result = api.fit(arguments.runs, *arguments.overrides)
     show_map(result.budget_map)
-    if result.decision:
-        show_decision(result.decision)
+    show_decision(result.decision)
     say(result.summary)
 
 

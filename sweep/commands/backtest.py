@@ -21,7 +21,7 @@ from keepline.sweep.method.ladder import SAME_SIZE, Rung
 from keepline.sweep.method.suite import Suite, compare
 from keepline.sweep.method.trials import BACKTEST_SEEDS, Result, Trial, trials_of
 from keepline.sweep.planning.candidates import Candidates
-from keepline.sweep.planning.plan import Plan
+from keepline.sweep.planning.plan import Plan, question_of
 from keepline.sweep.planning.targets import fair_targets
 from keepline.sweep.study.basis import SEARCH
 from keepline.sweep.study.tabular import frame, trial_rows, write_csv
@@ -76,16 +76,15 @@ def _copied(config: Config, candidates: Candidates, arms: Sequence[Arm]) -> Arm 
 def _outcome(session: Session, plan: Plan, candidates: Candidates) -> Outcome:
     """The study's own decision, which stays as it is. Only a study without one is run."""
     config, sweep = session.config, plan.answers.last_sweep
-    if not (sweep and plan.answers.last_decision and config.eval):
+    if not (sweep and plan.answers.last_decision and config.eval and plan.outline):
         return run_study(session)
     plan.answers.require((*SEARCH, "target"))
     judged = [one for one in plan.evaluations if one.key in sweep.evaluations]
     evaluations, notes = fair_targets(session.workspace, judged, plan.scored, sweep.removed)
     runner = StudyRunner(config, session.workspace, candidates, evaluations, session.launcher, Progress(0))
+    question = question_of(config, evaluations, plan.outline.ladder)
     plan = replace(plan, all_arms=candidates.joined(plan.all_arms, sweep.arms))
-    return conclude(
-        config, plan, runner.train(sweep.trials, sweep.keys), Suite(evaluations, weights_of(config.eval)), notes
-    )
+    return conclude(config, plan, runner.train(sweep.trials, sweep.keys), question, notes)
 
 
 def _judge(

@@ -9,9 +9,9 @@ from keepline.errors import redact
 from keepline.sweep.config.settings import Config
 from keepline.sweep.method.budget_map import BudgetMap, fit_map
 from keepline.sweep.method.decision import Decision, decide
-from keepline.sweep.method.leaderboard import Leaderboard
+from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.suite import Evaluation, Suite
-from keepline.sweep.method.trials import Result
+from keepline.sweep.method.trials import DECIDING_ROLES, Result
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting.report import origin_of
 from keepline.sweep.reporting.sentences import summarise
@@ -52,10 +52,10 @@ class Outcome:
         return frame(trial_rows(self.results, self.evaluations))
 
 
-def conclude(config: Config, plan: Plan, results: Sequence[Result], suite: Suite, notes: Sequence[str]) -> Outcome:
-    assert plan.outline
-    decision = decide(results, suite, plan.outline.ladder, plan.budget, config.trainer.objective)
-    budget_map = fit_map(results, suite, config.trainer.objective)
+def conclude(
+    config: Config, plan: Plan, results: Sequence[Result], question: Question, notes: Sequence[str]
+) -> Outcome:
+    decision, budget_map, suite = decide(results, question), fit_map(results, question), question.suite
     notes = [*decision.notes, *notes]
     if count := plan.counts["overlap"]:
         notes.append(f"{count:,} documents overlap an evaluation and are kept out of training.")
@@ -68,10 +68,11 @@ def conclude(config: Config, plan: Plan, results: Sequence[Result], suite: Suite
 
 def record(config: Config, study: Study, outcome: Outcome, suite: Suite, removed: Sequence[str]) -> Answers:
     plan, results, decision = outcome.plan, outcome.results, outcome.decision
-    top, basis = Leaderboard.of(results, decision.rung, suite), plan.answers.now
+    top = [one for one in results if one.trial.rung == decision.rung and one.trial.role in DECIDING_ROLES]
+    score, basis = suite.score(top), plan.answers.now
     race = [
-        RaceRun(one.trial.arm.id, one.trial.seed, top.score(one), one.curve, one.unique_tokens)
-        for one in top.results
+        RaceRun(one.trial.arm.id, one.trial.seed, score(one), one.curve, one.unique_tokens)
+        for one in top
         if not one.diverged
     ]
     trials, keys = [one.trial for one in results], [one.key for one in results]

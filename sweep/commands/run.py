@@ -8,15 +8,13 @@ from keepline.files import digest
 from keepline.sweep.commands.outcome import Outcome, conclude, record
 from keepline.sweep.commands.session import Session
 from keepline.sweep.config.settings import Config
-from keepline.sweep.evaluations.sets import weights_of
 from keepline.sweep.execution.progress import Progress
 from keepline.sweep.execution.runner import MORE_TEXT, StudyRunner
 from keepline.sweep.method.ladder import Ladder
 from keepline.sweep.method.search import Search
-from keepline.sweep.method.suite import Suite
 from keepline.sweep.method.trials import Result
 from keepline.sweep.planning.candidates import Candidates
-from keepline.sweep.planning.plan import Outline, Plan
+from keepline.sweep.planning.plan import Outline, Plan, question_of
 from keepline.sweep.planning.targets import fair_targets
 from keepline.sweep.reporting.tracking import Tracker
 from keepline.sweep.study.records import SweepRecord
@@ -37,8 +35,14 @@ def _runnable_plan(session: Session) -> tuple[Plan, Candidates, Outline]:
 
 
 def _earlier_sweep(config: Config, plan: Plan) -> SweepRecord | None:
-    """The last sweep, if evaluations have only been added or reweighted since: judging it again trains nothing."""
+    """The last sweep, if evaluations have only been added or reweighted since: judging it again trains nothing.
+
+    One that knew nothing of an arm's near-copies will not do.
+    """
     if not (sweep := plan.answers.sweep) or config.sweep.search_again:
+        return None
+    trained = {arm.id: arm.has_copies for arm in sweep.arms}
+    if any(arm.has_copies and not trained.get(arm.id, True) for arm in plan.all_arms):
         return None
     return sweep if set(sweep.evaluations) <= {one.key for one in plan.evaluations} else None
 
@@ -60,7 +64,7 @@ def run_study(session: Session) -> Outcome:
     earlier = _earlier_sweep(config, plan)
     removed = earlier.removed if earlier else list(map(digest, plan.guarded))
     evaluations, notes = fair_targets(workspace, plan.evaluations, plan.scored, removed)
-    suite, tracker = Suite(evaluations, weights_of(config.eval)), Tracker(config, study, plan, evaluations)
+    question, tracker = question_of(config, evaluations, outline.ladder), Tracker(config, study, plan, evaluations)
 
     def after_round(results: Sequence[Result]) -> None:
         write_csv(study.files.trials, trial_rows(results, evaluations))
@@ -73,11 +77,13 @@ def run_study(session: Session) -> Outcome:
     notes += [f"{name} was not tried: it {reason}." for name, reason in unfed.items()]
     session.publish(plan, candidates)
     with tracker:
-        search = Search(plan.trainable, outline.ladder, config.sweep, suite, runner, config.trainer.objective)
+        search = Search(plan.trainable, question, config.sweep, runner)
         results = runner.train(earlier.trials, earlier.keys) if earlier else search.run()
-        outcome = conclude(config, plan, results, suite, notes)
+        outcome = conclude(config, plan, results, question, notes)
         plan = replace(
-            plan, answers=record(config, study, outcome, suite, removed), recounts=plan.recounts if earlier else {}
+            plan,
+            answers=record(config, study, outcome, question.suite, removed),
+            recounts=plan.recounts if earlier else {},
         )
         plan, charts = session.publish(plan, candidates)
         tracker.log_decision(outcome.decision, outcome.summary, charts)

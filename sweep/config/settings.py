@@ -163,6 +163,7 @@ class EvalSettings(Settings):
     higher_is_better: bool | None = None
     weight: float | None = Field(None, ge=0)
     limit: Quantity | None = None
+    max_loss: Share | None = None
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:

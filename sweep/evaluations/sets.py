@@ -177,7 +177,8 @@ def _read(settings: EvalSettings, paths: tuple[str, ...]) -> tuple[str, list[Ite
 
 def load_evaluation(name: str, settings: EvalSettings) -> Evaluation:
     if settings.kind == "reported" or not settings.path:
-        return Evaluation(name, "reported", "reported", bool(settings.higher_is_better), key=digest(name))
+        higher = bool(settings.higher_is_better)
+        return Evaluation(name, "reported", "reported", higher, key=digest(name), max_loss=settings.max_loss)
     try:
         kind, items, train, documents = _read(settings, settings.path)
         if not items:
@@ -198,6 +199,7 @@ def load_evaluation(name: str, settings: EvalSettings) -> Evaluation:
         *ordered,
         int(limit) if limit else None,
         digest(kind, *ordered[:2]),
+        settings.max_loss,
     )
 
 
@@ -215,7 +217,8 @@ def target_of(settings: Mapping[str, EvalSettings], keys: Sequence[str]) -> str:
     return digest(
         sorted(
             repr((key, one.metric, one.higher_is_better, one.limit, weights[name] / sum(weights.values())))
+            + str(one.max_loss or "")
             for (name, one), key in zip(settings.items(), keys, strict=True)
-            if weights[name]
+            if weights[name] or one.max_loss
         )
     )

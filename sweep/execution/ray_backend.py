@@ -176,6 +176,10 @@ class RayBackend:
             def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
                 finished(jobs[trial.config["job"]])
 
+            def __reduce__(self) -> tuple[type, tuple[()]]:
+                """Tune saves its callbacks, and this one holds the jobs and the whole command."""
+                return tune.Callback, ()
+
         # Tune's own state is never read back: the trials' records are the truth.
         remove(storage := self._storage / "cache" / "tune")
         filesystem, path = remote(storage) or (None, str(storage))

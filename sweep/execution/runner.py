@@ -1,6 +1,5 @@
 """Turns the trials that the search asks for into token files, jobs and records."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -22,11 +21,9 @@ from keepline.sweep.execution.progress import Progress
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import Rung
 from keepline.sweep.method.suite import Evaluation
-from keepline.sweep.method.trials import Result, Trial
+from keepline.sweep.method.trials import Result, Trial, staged_share
 from keepline.sweep.planning.candidates import Candidates
 
-# A trial draws its spans from a seeded share of the arm this large, or from all of it.
-STAGED_TOKENS, STAGED_PER_TRIAL = 50_000_000, 3
 # Another vocabulary can leave an arm a little short. The trial then takes all of it.
 SHORTFALL = 0.9
 MORE_TEXT = "Give a larger sample, lower sweep.flops, or list looser filter.thresholds"
@@ -78,8 +75,7 @@ class StudyRunner:
             (parts,) = self._tally.yields([rule], tier)
             self._yields[asked] = sum(parts, Yield())
         kept, tokenizer = self._yields[asked], self._tokenizer(rung.shape.vocab)
-        wanted = max(STAGED_TOKENS, STAGED_PER_TRIAL * rung.tokens)
-        share = min(1.0, 2.0 ** math.ceil(math.log2(wanted / max(1, kept.tokens))))
+        share = staged_share(kept.tokens, rung)
         name = digest(kept.identity, share, Path(tokenizer).name, rung.shape.end_token)
         return StagingOrder(rule, tier, share, tokenizer, rung.shape.end_token, self._storage / STAGED / name)
 
@@ -124,7 +120,7 @@ class StudyRunner:
         if trial.weight_decay is not None:
             recipe = replace(recipe, weight_decay=trial.weight_decay)
         for one in self._evaluations:
-            count = one.count(trial.rung.tokens)
+            count = trial.items(one.count)
             key = digest(one.key, count, *([one.name, one.metric] if self._custom else []))
             evaluations[one.name] = EvaluationSpec(key, one.metric, self._items_file(one), count)
         shape, keep = trial.rung.shape, self._settings.keep_models

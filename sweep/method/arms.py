@@ -1,12 +1,15 @@
 """An arm: one candidate way to cut the corpus, and what it leaves to train on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from keepline.rules import Rule
+from keepline.sweep.method.copies import Copies
 
 NO_FILTER = "no-filter"
+SAME_REPEATS = 1.05
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,20 @@ class Arm:
     interval: tuple[int, int] | None = None
     skipped: str | None = None
     refined: bool = False
+    copies: Copies = Copies()
+
+    def repeats_at(self, epochs: float, copies: float | None = None) -> float:
+        """How often a run of `epochs` meets a typical token's text: itself, and each other copy `epochs` times."""
+        return max(1.0, epochs) + epochs * (self.copies.pool if copies is None else copies)
+
+    @property
+    def repeats(self) -> float:
+        return self.repeats_at(self.epochs) if self.unique_tokens else math.inf
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether there are enough to speak of."""
+        return self.repeats > SAME_REPEATS * max(1.0, self.epochs)
 
     @property
     def threshold(self) -> float | None:
@@ -45,8 +62,16 @@ class Arm:
         return named | {"threshold": self.threshold} if self.threshold is not None or not self.rule.cut else named
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | self.header() | {"epochs": self.epochs if self.unique_tokens else None}
+        ends = [self.repeats_at(self.epochs, end) for end in (self.copies.low, self.copies.high)]
+        passes = {"epochs": self.epochs, "repeats": self.repeats, "repeats_interval": ends}
+        return asdict(self) | self.header() | (passes if self.unique_tokens else dict.fromkeys(passes))
 
 
 def keeps_most(arms: Sequence[Arm]) -> Arm:
     return max(arms, key=lambda arm: (arm.unique_tokens, arm.rule.cut is None))
+
+
+def reference_of(arms: Sequence[Arm]) -> Arm:
+    """What gains are measured from: no filter, or else the arm that keeps the most."""
+    unfiltered = [arm for arm in arms if arm.id == NO_FILTER] or [arm for arm in arms if not arm.rule.cut]
+    return keeps_most(unfiltered or arms)

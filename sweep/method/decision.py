@@ -1,4 +1,4 @@
-"""From finished trials to a threshold, and how sure that is."""
+"""From finished trials to a threshold for the real run, and how sure that is."""
 
 import math
 from collections.abc import Sequence
@@ -7,17 +7,23 @@ from typing import Any, Literal
 
 import numpy as np
 
-from keepline.quantities import percent
-from keepline.sweep.method.arms import Arm, keeps_most
-from keepline.sweep.method.budget import Budget
-from keepline.sweep.method.caveats import NextRun, find_doubts
-from keepline.sweep.method.ladder import Ladder, Rung
-from keepline.sweep.method.leaderboard import Leaderboard
+from keepline.quantities import percent, short
+from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.forecast import Forecast, Limit, Question, level_of
+from keepline.sweep.method.ladder import Rung
+from keepline.sweep.method.outlook import NextRun, next_run
+from keepline.sweep.method.search import neighbours
 from keepline.sweep.method.statistics import ALPHA, Comparison
-from keepline.sweep.method.suite import Evaluation, Suite, at_chance, compare, loss_of, unit_of, value_of
+from keepline.sweep.method.step import LONGEST_CALIBRATED, UNCALIBRATED, loss_left
+from keepline.sweep.method.suite import Evaluation, at_chance, compare, loss_of, unit_of, value_of
 from keepline.sweep.method.trials import DECIDING_ROLES, Result
 
 Verdict = Literal["clear", "tie", "unresolved"]
+LIMITS: dict[Limit, str] = {
+    "seeds": "the luck of seeds and evaluation items hides which arm is best",
+    "scale": "the step from the proxies to the real run may change which arm is best",
+    "repetition": "what repeats will cost the real run is not known well enough",
+}
 
 
 def _finite(value: float) -> float | None:
@@ -40,7 +46,11 @@ class Gain:
 
 @dataclass(frozen=True)
 class ArmScore:
-    """`params` is the model that the score is from: a screened-out arm has the lower rung's."""
+    """`score` and `proxy_gain` are what proxies of `params` measured: the nearest to the real run that the arm had.
+
+    `gain` is the forecast for the real run, and `relative_gain` the same as a share of its loss. An arm is not
+    `allowed` if it is forecast to lose more than an evaluation's `max_loss`.
+    """
 
     arm: Arm
     score: float
@@ -49,6 +59,9 @@ class ArmScore:
     seeds: int
     params: int
     gain: Gain
+    relative_gain: Gain
+    proxy_gain: Gain
+    allowed: bool
 
 
 @dataclass(frozen=True)
@@ -79,9 +92,10 @@ class Check:
 
 @dataclass(frozen=True)
 class Decision:
-    """`beyond` is the real run's FLOPs over those of the largest proxy. `doubts` say why a verdict is unresolved.
+    """`gain` is forecast for the real run, in `unit`. `regret_bound` and `tolerance` are shares of its loss.
 
-    `leader` has the best mean, and `lead` is its gain over the pick, to which a tie may have gone.
+    `beyond` is the real run's FLOPs over those of the proxies of `rung`. `doubts` say why a verdict is unresolved.
+    `leader` has the best mean on that rung, and `lead` is what it gained there over the pick.
     """
 
     pick: Arm
@@ -90,6 +104,12 @@ class Decision:
     leader: str
     lead: Gain
     gain: Gain
+    relative_gain: Gain
+    proxy_gain: Gain
+    regret_bound: float
+    tolerance: float
+    safe_shares: tuple[float, float]
+    limited_by: Limit | None
     reference: str
     unit: str
     decided_by: list[str]
@@ -117,94 +137,158 @@ class Decision:
         return self.pick.header() | kept | fields | {"arms": arms}
 
 
-def _arm_scores(board: Leaderboard, reference: str) -> dict[str, ArmScore]:
-    comparison, scores = board.comparison, {}
-    for name, runs in comparison.scores.items():
-        level = comparison.level(name)
+def _in_units(forecast: Forecast, level: float) -> list[Gain]:
+    """The real run's loss lies between the proxies' and what scaling usually leaves of it. Intervals allow for both."""
+    gains, widest = [], np.zeros(len(forecast.arms))
+    for steps, ends in forecast.intervals_on_the_way:
+        both = -level * np.concatenate([ends, ends * loss_left(steps)])
+        low, high = both.min(axis=0), both.max(axis=0)
+        widest = np.maximum(widest, high - low)
+    values = -level * loss_left(forecast.steps) * forecast.expected
+    for value, middle, width in zip(values, (low + high) / 2, widest, strict=True):
+        gains.append(Gain(float(value) + 0.0, float(middle - width / 2) + 0.0, float(middle + width / 2) + 0.0))
+    return gains
+
+
+def _raced(results: Sequence[Result]) -> list[Result]:
+    """Those at the real run's repeats, or failing that each arm's nearest to them."""
+
+    def apart(result: Result) -> tuple[bool, float]:
+        return result.trial.role not in DECIDING_ROLES, abs(math.log(result.trial.repeats / result.trial.arm.repeats))
+
+    nearest = {result.trial.arm.id: apart(result) for result in sorted(results, key=apart, reverse=True)}
+    return [one for one in results if one.trial.role in DECIDING_ROLES or apart(one) == nearest[one.trial.arm.id]]
+
+
+def _arm_scores(forecast: Forecast, rungs: Sequence[Sequence[Result]], question: Question) -> list[ArmScore]:
+    judging, reference = question.suite.judging(rungs[0]), forecast.reference.id
+    scorers = [question.suite.score(own, judging) for own in rungs]
+    measured = [(own[0].trial.rung, compare(own, score)) for own, score in zip(rungs, scorers, strict=True)]
+    gains, scores = _in_units(forecast, level_of(rungs[0], list(map(scorers[0], rungs[0])))), []
+    for index, arm in enumerate(forecast.arms):
+        own = [(rung, one) for rung, one in measured if arm.id in one.scores]
+        rung, comparison = next((pair for pair in own if reference in pair[1].scores), own[0])
+        level = comparison.level(arm.id)
         low, high = (_finite(level.value + sign * level.margin(ALPHA / 2)) for sign in (-1, 1))
-        gain = Gain.between(comparison, name, reference if reference in comparison.scores else name)
-        scores[name] = ArmScore(board.arms[name], level.value, low, high, len(runs), board.rung.params, gain)
+        proxy = Gain.between(comparison, arm.id, reference) if reference in comparison.scores else Gain(0.0, None, None)
+        relative = Gain(*(0.0 - float(loss) for loss in (forecast.expected[index], *forecast.intervals[::-1, index])))
+        seeds, allowed = len(comparison.scores[arm.id]), index in forecast.allowed
+        scores.append(ArmScore(arm, level.value, low, high, seeds, rung.params, gains[index], relative, proxy, allowed))
     return scores
 
 
-def _summary(evaluation: Evaluation, board: Leaderboard) -> EvalSummary:
-    own = compare(board.results, loss_of(evaluation))
+def _contenders(forecast: Forecast) -> list[str]:
+    """The pick, and the arms that may well beat it."""
+    return [forecast.pick.id, *(name for name, threat in forecast.rivals.items() if threat > 0)]
+
+
+def _summary(
+    evaluation: Evaluation, results: Sequence[Result], top: Sequence[Result], question: Question, pick: Arm
+) -> EvalSummary:
+    own, forecast = compare(top, loss_of(evaluation)), question.forecast(results, evaluation)
     spread = float(np.std(list(own.means.values()), ddof=1)) if len(own.means) > 1 else 0.0
+    behind = forecast.draws[:, forecast.arms.index(pick)] - forecast.draws[:, forecast.arms.index(forecast.pick)]
     return EvalSummary(
         name=evaluation.name,
         metric=evaluation.metric,
         unit=unit_of(evaluation),
-        weight=board.suite.weights[evaluation.name],
-        at_chance=at_chance(evaluation, board.results),
-        winner=board.pick_by(own, board.scales and not evaluation.higher_is_better).id,
-        tied=own.contenders,
-        beats_pick=board.pick.id not in own.contenders,
+        weight=question.suite.weights[evaluation.name],
+        at_chance=at_chance(evaluation, top),
+        winner=forecast.pick.id,
+        tied=_contenders(forecast),
+        beats_pick=bool(np.quantile(behind, 0.2) > 0),
         signal=spread / own.noise if 1e-12 < own.noise < math.inf else None,
-        means=compare(board.results, lambda result: value_of(evaluation, result)).means,
+        means=compare(top, lambda result: value_of(evaluation, result)).means,
     )
 
 
-def _checks(results: Sequence[Result], board: Leaderboard) -> list[Check]:
-    checks, raced, epochs = [], board.comparison.scores, {name: arm.epochs for name, arm in board.arms.items()}
+def _checks(results: Sequence[Result], question: Question, pick: Arm) -> list[Check]:
+    finished = [result for result in results if result.trial.rung == question.ladder.top and not result.diverged]
+    if not (raced := [result for result in finished if result.trial.role in DECIDING_ROLES]):
+        return []
+    checks, score, arms = [], question.suite.score(raced), {result.trial.arm.id: result.trial.arm for result in raced}
+    filters, epochs = [arm for arm in arms.values() if arm.rule.cut], {name: arm.epochs for name, arm in arms.items()}
     for role in ("control", "curriculum"):
-        if extra := [result for result in results if result.trial.role == role and not result.diverged]:
-            share = extra[0].trial.arm.share
-            twin = min((arm for arm in board.arms.values() if arm.rule.cut), key=lambda arm: abs(arm.share - share))
-            twin = extra[0].trial.arm if role == "curriculum" else twin
-            scores = {result.trial.seed: board.score(result) for result in extra}
-            both = Comparison({**raced, "": scores}, epochs | {"": twin.epochs})
+        if filters and (extra := [result for result in finished if result.trial.role == role]):
+            own = extra[0].trial.arm
+            twin = min(filters, key=lambda arm: (arm.id != own.id, abs(arm.share - own.share), arm != pick))
+            scores = {result.trial.seed: score(result) for result in extra}
+            both = Comparison({**compare(raced, score).scores, "": scores}, epochs | {"": twin.epochs})
             checks.append(Check(role, twin.id, Gain.between(both, twin.id, "")))
-    rerun = compare([result for result in results if result.trial.role == "weight decay"], board.score)
-    if board.pick.id in rerun.scores and len(rerun.scores) > 1:
-        rival = min((name for name in rerun.means if name != board.pick.id), key=lambda name: rerun.means[name])
-        checks.append(Check("weight decay", board.pick.id, Gain.between(rerun, board.pick.id, rival), rival))
+    rerun = compare([result for result in finished if result.trial.role == "weight decay"], score)
+    if pick.id in rerun.scores and len(rerun.scores) > 1:
+        rival = min((name for name in rerun.means if name != pick.id), key=lambda name: rerun.means[name])
+        checks.append(Check("weight decay", pick.id, Gain.between(rerun, pick.id, rival), rival))
     return checks
 
 
-def decide(
-    results: Sequence[Result],
-    suite: Suite,
-    ladder: Ladder,
-    budget: Budget,
-    objective: str = "causal",
-    own_search: bool = True,
-) -> Decision:
-    """Runs from elsewhere are not `own_search`: they had no screening and no confirmation to check."""
-    top = Leaderboard.on_top(results, ladder, suite, objective)
-    comparison, pick = top.comparison, top.pick
-    measured = [top.arms[name] for name in comparison.scores]
-    baseline = next((arm for arm in measured if not arm.rule.cut), keeps_most(measured))
-    scores = _arm_scores(top, baseline.id)
-    lower = Leaderboard.of(results, ladder.lower, suite) if ladder.lower else None
-    if lower:
-        scores = _arm_scores(lower, baseline.id) | scores
-    doubts, next_run = find_doubts(results, top, lower, baseline, ladder, budget, own_search)
+def _doubts(forecast: Forecast, results: Sequence[Result], deciding: bool) -> dict[str, Limit]:
+    """What stands in the way of a verdict, each with the limit that it comes from."""
+    doubts: dict[str, Limit] = {}
+    if not deciding:
+        doubts["every deciding evaluation is at chance level for models this small"] = "scale"
+    lost = {one.trial.arm.id for one in results if one.diverged and one.trial.role in DECIDING_ROLES}
+    if lost:
+        doubts[f"trials of {', '.join(sorted(lost))} diverged and were left out"] = "seeds"
+    if len(forecast.arms) == 1:
+        doubts["there was no other arm to compare with"] = "seeds"
+    if forecast.regret_bound > forecast.tolerance:
+        doubts[LIMITS[forecast.limit]] = forecast.limit
+    if not forecast.posterior.design.noise_is_measured:
+        doubts["no comparison was run twice, so the noise of seeds is assumed and not measured"] = "seeds"
+    return doubts
 
-    raced = [result.trial.arm for result in results if result.trial.role in DECIDING_ROLES]
-    leader, notes = top.arms[comparison.leader], []
-    if leader.family and not top.neighbours(leader, raced)[1] and baseline.id not in comparison.contenders:
+
+def _notes(forecast: Forecast, beyond: float) -> list[str]:
+    pick, notes = forecast.pick, []
+    if beyond > LONGEST_CALIBRATED:
         notes.append(
-            f"The strictest threshold tried (keeping {percent(leader.share)}) leads, so a stricter one may be better."
+            f"That step is longer than any that the forecast was calibrated on ({short(LONGEST_CALIBRATED)} times), "
+            "so its interval is an extrapolation."
         )
+    if not forecast.evidence.step.drift and forecast.steps:
+        notes.append(
+            "Nothing calibrates the step for accuracies, masked LM or proxies with other tokens per parameter, "
+            f"so it is taken as {UNCALIBRATED:g} times as uncertain."
+        )
+    if pick.family and not neighbours(pick, forecast.arms)[1]:
+        notes.append(f"The pick is the strictest cut tried (keeping {percent(pick.share)}); a stricter may be better.")
+    return notes
+
+
+def decide(results: Sequence[Result], question: Question) -> Decision:
+    forecast, suite = question.forecast(results), question.suite
+    rungs = [_raced(own) for own in question.rungs(results).values()]
+    pick, top, rung = forecast.pick, rungs[0], rungs[0][0].trial.rung
+    scores, comparison = _arm_scores(forecast, rungs, question), compare(top, suite.score(top))
+    own, leader = scores[forecast.arms.index(pick)], comparison.leader
+    doubts, bound = _doubts(forecast, results, bool(suite.deciding(top))), forecast.regret_bound
+    tied = list(dict.fromkeys([*_contenders(forecast), *list(forecast.rivals)[:1]])) if bound else []
     return Decision(
         pick=pick,
-        verdict="unresolved" if doubts else "clear" if len(comparison.contenders) == 1 else "tie",
-        tied=comparison.contenders if len(comparison.contenders) > 1 else [],
-        leader=leader.id,
-        lead=Gain.between(comparison, leader.id, pick.id),
-        gain=scores[pick.id].gain,
-        reference=baseline.id,
-        unit=suite.unit(top.results),
-        decided_by=[one.name for one in suite.deciding(top.results)],
-        arms=sorted(scores.values(), key=lambda score: -score.arm.unique_tokens),
-        rung=ladder.top,
-        beyond=budget.flops / ladder.top.flops,
-        is_real=ladder.is_real,
+        verdict="unresolved" if doubts else "tie" if tied else "clear",
+        tied=tied,
+        leader=leader,
+        lead=Gain.between(comparison, leader, pick.id) if pick.id in comparison.scores else Gain(0.0, None, None),
+        gain=own.gain,
+        relative_gain=own.relative_gain,
+        proxy_gain=own.proxy_gain,
+        regret_bound=bound,
+        tolerance=question.tolerance,
+        safe_shares=forecast.safe_shares,
+        limited_by=next(iter(doubts.values()), None),
+        reference=forecast.reference.id,
+        unit=suite.unit(top),
+        decided_by=[one.name for one in suite.deciding(top)],
+        arms=scores,
+        rung=rung,
+        beyond=question.budget.flops / rung.flops,
+        is_real=not forecast.steps,
         flops_spent=sum(result.trial.rung.flops for result in results),
-        evaluations=[_summary(evaluation, top) for evaluation in suite.evaluations],
-        checks=_checks(results, top),
-        doubts=doubts,
-        notes=notes,
+        evaluations=[_summary(evaluation, results, top, question, pick) for evaluation in suite.evaluations],
+        checks=_checks(results, question, pick),
+        doubts=list(doubts),
+        notes=_notes(forecast, question.flops / rung.flops),
         diverged=sum(result.diverged for result in results),
-        next_run=next_run,
+        next_run=next_run(forecast, rung, question.budget) if doubts and suite.deciding(top) else None,
     )

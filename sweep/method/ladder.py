@@ -15,6 +15,8 @@ from keepline.trainers.shapes import Shape, nearest_shape
 
 # Chosen: about 20 minutes on two CPU cores, or an estimated hour on one large GPU.
 DEFAULT_FLOPS = {"cpu": 1e14, "gpu": 3e17}
+# Chosen: how much of the loss a user can afford to miss by, unless they say.
+TOLERANCE = 0.005
 FIRST_SEEDS = 2
 MAP_TRIALS = 9
 LOWER_RUNG_IS_CHEAPER = 4
@@ -24,6 +26,7 @@ FEWEST_TOKENS = 20_000
 
 
 class SweepSettings(Settings):
+    tolerance: Share = TOLERANCE
     seeds: int = Field(3, ge=1, le=100)
     confirm: int = Field(2, ge=1, le=100)
     flops: Quantity | None = None
@@ -57,7 +60,7 @@ class Rung:
 
 @dataclass(frozen=True)
 class Ladder:
-    """`grid` is every rung up to `top`. The decision is made on `top`; `lower` shows whether it is still moving.
+    """`grid` is every rung up to `top`. The search starts on `top`, and may also use `lower` and `next`.
 
     `shortened` means that the allowance could not keep the real run's tokens per parameter.
     """
@@ -79,7 +82,7 @@ def real_rung(budget: Budget, recipe: Recipe, shapes: Sequence[Shape]) -> Rung |
 
 
 def trials_wanted(arms: int, sweep: SweepSettings) -> float:
-    """In top-rung trials: the race, the confirmation, the lower rung and the options."""
+    """In top-rung trials: the most that the race, the confirmation and the options are likely to take."""
     race = arms * min(sweep.seeds, 3) + 2 * sweep.confirm + arms * FIRST_SEEDS / LOWER_RUNG_IS_CHEAPER / 1.5
     return race + MAP_TRIALS * sweep.map + trials_for_checks(sweep)
 

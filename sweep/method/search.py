@@ -1,183 +1,205 @@
-"""Spend the allowance where it matters. Arms are dropped between seeds and rungs, never in mid-schedule.
+"""Spend only what changes the answer. Arms are dropped between batches, never in mid-schedule.
 
 The search depends only on its settings and on the results, and a trial is charged whether or not it was
 already on disk. So a resumed sweep asks for the same trials as an unbroken one, and decides the same.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from keepline.sweep.method.arms import Arm
-from keepline.sweep.method.caveats import probe_epochs
-from keepline.sweep.method.ladder import FIRST_SEEDS, MAP_TRIALS, Ladder, Rung, SweepSettings, trials_for_checks
-from keepline.sweep.method.leaderboard import Leaderboard
-from keepline.sweep.method.suite import Suite
+from keepline.sweep.method.arms import Arm, keeps_most
+from keepline.sweep.method.forecast import Forecast, Question
+from keepline.sweep.method.ladder import FIRST_SEEDS, Ladder, Rung, SweepSettings, trials_for_checks
 from keepline.sweep.method.trials import CONFIRM_SEEDS, Result, Trial, TrialRunner, trials_of
 
+# All chosen.
 MAX_EXTENSIONS = 3
-# Chosen: neighbours closer than this in the logarithm of their yields differ by less than seeds do.
+# Neighbours closer than this in the logarithm of their yields differ by less than seeds do.
 WORTH_SPLITTING = 0.25
+# A batch has to take at least this share off the regret bound.
+WORTH_TRAINING = 0.03
+# A batch holds the pick and this many of its closest rivals.
+RIVALS = (1, 2, 3, 5, 8)
 MAP_EPOCHS = (1.0, 4.0, 16.0)
 
 
-def first_trials(arms: Sequence[Arm], ladder: Ladder, sweep: SweepSettings) -> list[Trial]:
+def first_trials(arms: Sequence[Arm], ladder: Ladder) -> list[Trial]:
     """What every sweep starts with, before any result can change its course."""
-    rungs = [ladder.lower, ladder.top] if ladder.lower else [ladder.top]
-    return [trial for rung in rungs for trial in trials_of(arms, rung, range(min(sweep.seeds, FIRST_SEEDS)), "race")]
+    return trials_of(arms, ladder.top, [0], "race", scored_as=ladder.top.tokens)
+
+
+def neighbours(arm: Arm, among: Sequence[Arm]) -> tuple[Arm | None, Arm | None]:
+    """The next looser and the next stricter arm of its family. No filter is the loosest of every family."""
+    kin = [
+        other
+        for other in among
+        if other.rule.dedup == arm.rule.dedup and (not other.rule.cut or not arm.rule.cut or other.family == arm.family)
+    ]
+    looser = [other for other in kin if other.unique_tokens > arm.unique_tokens]
+    stricter = [other for other in kin if other.unique_tokens < arm.unique_tokens]
+    return min(looser, key=lambda one: one.unique_tokens, default=None), keeps_most(stricter) if stricter else None
+
+
+def _cost(trials: Sequence[Trial]) -> float:
+    return sum(trial.rung.flops for trial in trials)
 
 
 class Search:
     """`arms[0]` is the no-filter arm."""
 
-    def __init__(
-        self,
-        arms: Sequence[Arm],
-        ladder: Ladder,
-        sweep: SweepSettings,
-        suite: Suite,
-        runner: TrialRunner,
-        objective: str = "causal",
-    ) -> None:
+    def __init__(self, arms: Sequence[Arm], question: Question, sweep: SweepSettings, runner: TrialRunner) -> None:
         self.arms, self.baseline, self.results = list(arms), arms[0], list[Result]()
-        self._ladder, self._sweep, self._suite, self._runner, self._objective = ladder, sweep, suite, runner, objective
-        self._top, self._left = ladder.top, ladder.allowance
-        self._seeds = list(range(min(sweep.seeds, FIRST_SEEDS)))
+        self._question, self._sweep, self._runner = question, sweep, runner
+        self._ladder, self._top, self._asked = question.ladder, question.ladder.top, list[Trial]()
 
     def run(self) -> list[Result]:
-        self._train(trials_of(self._screen(), self._top, self._seeds, "race"))
-        self._extend()
-        self._add_seeds()
-        self._split()
-        self._confirm()
-        self._catch_up()
+        self._train(first_trials(self.arms, self._ladder))
+        self._refine()
+        self._train(self._map())
+        while batch := self._next():
+            self._train(batch)
         self._train(self._checks())
         return self.results
 
+    def _next(self) -> list[Trial]:
+        """A filter has to be confirmed in any case, so that comes first if it should settle the matter."""
+        confirmation, forecast = self._confirmation(), self._forecast
+        if (
+            confirmation
+            and forecast.chooser.design.spare
+            and forecast.after(confirmation).regret_bound <= forecast.tolerance
+        ):
+            return confirmation
+        return self._best_batch() or confirmation
+
     def _train(self, trials: Sequence[Trial]) -> None:
-        self._left -= sum(trial.rung.flops for trial in trials)
-        self.results += self._runner.train(trials) if trials else []
+        if trials:
+            self._asked += trials
+            self.results += self._runner.train([replace(trial, scored_as=self._top.tokens) for trial in trials])
+            self._forecast: Forecast = self._question.forecast(self.results)
 
-    def _standing(self) -> Leaderboard:
-        return Leaderboard.on_top(self.results, self._ladder, self._suite, self._objective)
+    def _affords(self, trials: Sequence[Trial], reserved: float) -> bool:
+        """Whether they would leave enough for `reserved` more on the top rung."""
+        return _cost([*self._asked, *trials]) + reserved * self._top.flops <= self._ladder.allowance * (1 + 1e-9)
 
-    def _affords(self, trials: int, confirmed: bool = False) -> bool:
-        """Whether that many more would still leave enough for the confirmation and the checks."""
-        reserved = (0 if confirmed else 2 * self._sweep.confirm) + trials_for_checks(self._sweep)
-        reserved += FIRST_SEEDS * bool(self._probe())
-        reserved += (MAP_TRIALS - 3) * (self._sweep.map and not self._ladder.is_real)
-        return (trials + reserved) * self._top.flops <= self._left
+    @property
+    def _reserved(self) -> int:
+        confirming = self._forecast.pick != self.baseline and all(trial.role != "confirm" for trial in self._asked)
+        return 2 * self._sweep.confirm * confirming + trials_for_checks(self._sweep)
 
-    def _screen(self) -> list[Arm]:
-        if not self._ladder.lower:
-            return self.arms
-        self._train(trials_of(self.arms, self._ladder.lower, self._seeds, "race"))
-        board = Leaderboard.of(self.results, self._ladder.lower, self._suite)
-        return [arm for arm in self.arms if arm == self.baseline or not board.hopeless(arm)]
+    def _fed(self, trials: Sequence[Trial]) -> bool:
+        return all(trial.unique_tokens <= self._runner.available_tokens(trial.arm, trial.rung) for trial in trials)
+
+    def _new(self, trials: Sequence[Trial]) -> list[Trial]:
+        asked = {(trial.arm.id, trial.rung, trial.seed, trial.epochs) for trial in self._asked}
+        return [trial for trial in trials if (trial.arm.id, trial.rung, trial.seed, trial.epochs) not in asked]
 
     def _add_arm(self, like: Arm, share: float) -> bool:
-        arm = self._runner.at_share(like, share, self.arms) if self._affords(len(self._seeds)) else None
-        trials = trials_of([arm], self._top, self._seeds, "race") if arm else []
-        if not arm or trials[0].unique_tokens > self._runner.available_tokens(arm, self._top):
+        room = self._affords([], self._reserved + 1 + FIRST_SEEDS)
+        arm = self._runner.at_share(like, share, self.arms) if room else None
+        if not arm or not self._fed(trials := first_trials([arm], self._ladder)):
             return False
         self.arms.append(arm)
         self._train(trials)
         return True
 
-    def _extend(self) -> None:
-        """The best value at the edge of the grid is no optimum."""
+    def _refine(self) -> None:
+        """The bound knows only the arms tried, so add one where a better may hide: past the edge, or in a gap."""
         for _ in range(MAX_EXTENSIONS):
-            board = self._standing()
-            leader = board.arms[board.comparison.leader]
-            if board.neighbours(leader, self.arms)[1] or not self._add_arm(leader, leader.share / 2):
-                return
+            pick = self._forecast.pick
+            if not pick.family or neighbours(pick, self.arms)[1] or not self._add_arm(pick, pick.share / 2):
+                break
+        forecast, pick = self._forecast, self._forecast.pick
+        behind = {
+            arm.id: loss - min(forecast.expected) for arm, loss in zip(forecast.arms, forecast.expected, strict=True)
+        }
+        beside = [arm for arm in neighbours(pick, forecast.arms) if arm and pick.family]
+        apart = [arm for arm in beside if abs(math.log(arm.share / pick.share)) > WORTH_SPLITTING]
+        # Where the curve is flat within tolerance on both sides, its peak cannot be much higher.
+        if apart and max(behind[arm.id] for arm in beside) > forecast.tolerance:
+            self._add_arm(pick, math.sqrt(pick.share * min(apart, key=lambda arm: behind[arm.id]).share))
 
-    def _add_seeds(self) -> None:
-        while len(self._seeds) < self._sweep.seeds:
-            contenders = self._standing().contenders
-            if len(contenders) == 1 or not self._affords(len(contenders)):
-                return
-            self._seeds.append(len(self._seeds))
-            self._train(trials_of(contenders, self._top, self._seeds[-1:], "race"))
+    def _batches(self) -> Iterator[list[Trial]]:
+        """More seeds for the pick and its closest rivals on each rung, and a probe of what repeats cost the proxy."""
+        forecast, ladder = self._forecast, self._ladder
+        ranked = [forecast.pick, *map(forecast.arm, forecast.rivals)]
+        for count in sorted({min(rivals + 1, len(ranked)) for rivals in (*RIVALS, len(ranked))} - {1}):
+            for rung in filter(None, (ladder.top, None if ladder.is_real else ladder.next)):
+                growing = (trials_of(ranked[:count], rung, range(n + 1), "race") for n in range(self._sweep.seeds))
+                batches = list(filter(None, map(self._new, growing)))
+                yield from batches[:1] + batches[1:][-1:]
+            confirmed = sorted({trial.seed for trial in self._asked if trial.role == "confirm"})
+            yield self._new(trials_of(ranked[:count], self._top, confirmed, "confirm"))
+        if not ladder.is_real and (repeats := max(arm.repeats for arm in ranked[:2])) > self.baseline.repeats:
+            epochs = max(1.0, repeats / (1 + self.baseline.copies.pool))
+            yield self._new(trials_of([self.baseline], self._top, [0], "probe", epochs=epochs))
 
-    def _split(self) -> None:
-        """Try a threshold between a leading filter and its better neighbour."""
-        board = self._standing()
-        means, leader = board.comparison.means, board.arms[board.comparison.leader]
-        if not leader.rule.cut or self.baseline in board.contenders:
-            return
-        beside = [arm for arm in board.neighbours(leader, self.arms) if arm and arm.id in means]
-        apart = [arm for arm in beside if abs(math.log(arm.share / leader.share)) > WORTH_SPLITTING]
-        if apart:
-            self._add_arm(leader, math.sqrt(leader.share * min(apart, key=lambda arm: means[arm.id]).share))
-
-    def _confirm(self) -> None:
-        """Fresh seeds for no filter and the best contenders, so that a lucky streak cannot stand."""
-        board = self._standing()
-        filters = [arm for arm in board.contenders if arm != self.baseline]
-        if not filters:
-            return
-        while len(filters) > 1 and not self._affords((len(filters) - 1) * self._sweep.confirm):
-            # The worst go first. The pick and the arm that a wider tie would go to are the last to be left out.
-            filters.remove(min(reversed(filters), key=lambda arm: (arm == board.pick, arm == board.safest)))
-        seeds = range(CONFIRM_SEEDS, CONFIRM_SEEDS + self._sweep.confirm)
-        affordable = int(self._left / self._top.flops + 1e-9) // (len(filters) + 1)
-        self._train(trials_of([self.baseline, *filters], self._top, seeds[:affordable], "confirm"))
-
-    def _catch_up(self) -> None:
-        """Spend what is left on contenders that missed fresh seeds, the pick first."""
-        board = self._standing()
-        ran = {(result.trial.arm.id, result.trial.seed) for result in board.results}
-        fresh = sorted({seed for _, seed in ran if seed >= CONFIRM_SEEDS})
-        arms = sorted(board.contenders, key=lambda arm: arm != board.pick)
-        missed = [
-            Trial(arm, self._top, seed, "confirm", arm.epochs)
-            for arm in arms
-            for seed in fresh
-            if (arm.id, seed) not in ran
-        ]
-        self._train([trial for count, trial in enumerate(missed, 1) if self._affords(count, confirmed=True)])
-
-    def _probe(self) -> list[Trial]:
-        board = self._standing()
-        if not board.scales:
+    def _best_batch(self) -> list[Trial]:
+        """The batch that takes most off the bound for each FLOP. Noise is measured first, whatever the bound."""
+        forecast = self._forecast
+        bound, measured = forecast.regret_bound, forecast.posterior.design.spare > 0
+        if measured and bound <= forecast.tolerance:
             return []
-        epochs = probe_epochs(board, self.baseline)
-        return (
-            trials_of([self.baseline], self._top, self._seeds[:FIRST_SEEDS], "probe", epochs=epochs) if epochs else []
+        batches = [batch for batch in self._batches() if batch and self._affords(batch, self._reserved)]
+        if not measured and (repeating := [one for one in batches if any(trial.seed for trial in one)]):
+            batches = repeating
+        falls = [bound - max(forecast.after(batch).regret_bound, forecast.tolerance / 2) for batch in batches]
+        for fall, batch in sorted(zip(falls, batches, strict=True), key=lambda pair: -max(0, pair[0]) / _cost(pair[1])):
+            needed = fall > WORTH_TRAINING * bound or (not measured and any(trial.seed for trial in batch))
+            if needed and (batch[0].rung == self._top or self._fed(batch)):
+                return batch
+        return []
+
+    def _confirmation(self) -> list[Trial]:
+        """Fresh seeds for a filter and for no filter. They check the pick, and have no part in choosing it."""
+        arms, trials = [self.baseline, self._forecast.pick], list[Trial]()
+        for seed in range(CONFIRM_SEEDS, CONFIRM_SEEDS + self._sweep.confirm * (arms[0] != arms[1])):
+            more = self._new(trials_of(arms, self._top, [seed], "confirm"))
+            trials += more if self._affords(trials + more, trials_for_checks(self._sweep)) else []
+        return trials
+
+    def _ranked(self) -> list[Arm]:
+        forecast = self._forecast
+        return sorted(
+            forecast.arms, key=lambda arm: (arm != forecast.pick, forecast.expected[forecast.arms.index(arm)])
         )
 
     def _checks(self) -> list[Trial]:
         """Each group is trained whole or not at all, in order of importance."""
-        board, sweep, seeds = self._standing(), self._sweep, self._seeds[:FIRST_SEEDS]
-        ranked = sorted(board.comparison.means, key=lambda name: board.comparison.means[name])
-        filters = [arm for arm in (board.pick, *map(board.arms.__getitem__, ranked)) if arm.rule.cut][:1]
-        groups = [self._probe()]
+        sweep, seeds, groups = self._sweep, range(min(self._sweep.seeds, FIRST_SEEDS)), []
+        filters = [arm for arm in self._ranked() if arm.rule.cut][:1]
+        # A check is compared with the race, seed for seed.
+        raced = self._new(trials_of(filters, self._top, seeds, "race"))
         if sweep.control and filters:
             groups.append(trials_of([self._runner.control(filters[0])], self._top, seeds, "control"))
         if sweep.check_weight_decay is not None:
-            leaders = [board.pick, *(board.arms[name] for name in ranked if name != board.pick.id)][:3]
+            leaders = self._ranked()[:3]
             groups.append(trials_of(leaders, self._top, seeds, "weight decay", weight_decay=sweep.check_weight_decay))
         if sweep.curriculum and filters:
             groups.append(trials_of(filters, self._top, seeds, "curriculum", early_share=sweep.curriculum))
-        chosen, left = [], self._left * (1 + 1e-9)
-        for group in groups:
-            if len(group) * self._top.flops <= left:
-                chosen += group
-                left -= len(group) * self._top.flops
-        rungs = [rung for rung in reversed(self._ladder.grid) if sweep.map and rung.flops * 4 <= left]
-        maps = (self._map_trials(rung, board) for rung in rungs)
-        return chosen + next((trials for trials in maps if sum(trial.rung.flops for trial in trials) <= left), [])
+        chosen: list[Trial] = []
+        for group in [*groups, raced * bool(sweep.control or sweep.curriculum)]:
+            chosen += group if self._affords(chosen + group, 0) else []
+        return chosen
 
-    def _map_trials(self, rung: Rung, board: Leaderboard) -> list[Trial]:
+    def _map(self) -> list[Trial]:
+        """On the largest rung that leaves enough for the race."""
+        reserved = 2 * self._sweep.confirm + trials_for_checks(self._sweep) + len(self.arms)
+        rungs = [rung for rung in reversed(self._ladder.grid) if self._sweep.map]
+        maps = (
+            self._map_trials(rung) for rung in rungs if self._affords([], reserved + 4 * rung.flops / self._top.flops)
+        )
+        return next((trials for trials in maps if self._affords(trials, reserved)), [])
+
+    def _map_trials(self, rung: Rung) -> list[Trial]:
         """No filter, the best filter and the strictest, each at three epoch counts. The race supplies some of them."""
-        filters = sorted((arm for arm in self.arms if arm.rule.cut), key=lambda arm: arm.unique_tokens)
-        means = board.comparison.means
-        others = sorted(filters[1:], key=lambda arm: means.get(arm.id, math.inf))
-        trials = []
-        for arm in (self.baseline, *filters[:1], *others[:1]):
+        strictest = sorted((arm for arm in self.arms if arm.rule.cut), key=lambda arm: arm.unique_tokens)[:1]
+        others, trials = [arm for arm in self._ranked() if arm.rule.cut and arm not in strictest], []
+        for arm in (self.baseline, *strictest, *others[:1]):
             fewest = max(1.0, rung.tokens / self._runner.available_tokens(arm, rung))
             levels = [max(level, fewest * math.sqrt(level)) for level in MAP_EPOCHS]
-            if any(result.trial.arm == arm and result.trial.rung == rung for result in self.results):
+            if rung == self._top:
                 levels.remove(min(levels, key=lambda level: abs(math.log(level / max(1.0, arm.epochs)))))
             trials += [Trial(arm, rung, 0, "map", level) for level in levels]
         return trials

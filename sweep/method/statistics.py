@@ -1,19 +1,14 @@
-"""Paired comparisons between arms. Scores are lower-is-better, and arms that share a seed share its luck."""
+"""What one rung measured. Scores are lower-is-better, and arms that share a seed share its luck."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 ALPHA = 0.05
-# Chosen by simulation. Comparisons with one arm are correlated, so this bound wrongly drops it about 5% of the time.
-FAMILY_ALPHA = 0.1
 # Noise grows with repetition, so a comparison borrows variance only from arms within this factor of its epochs.
 LIKE_EPOCHS = 3.0
-POWER = 0.8
 
 Scores = Mapping[str, Mapping[int, float]]
 
@@ -92,61 +87,16 @@ class Comparison:
         error = math.sqrt(squares / degrees_of_freedom / len(self.scores[arm])) if degrees_of_freedom else math.inf
         return Estimate(self.means[arm], error, degrees_of_freedom)
 
-    def lead(self, arm: str, over: str) -> float:
-        """The best guess at `gain`: it also learns from seeds that only one of the two ran."""
-        return self.means[over] - self.means[arm]
-
-    def gain(self, arm: str, over: str, seeds: Collection[int] | None = None) -> Estimate:
+    def gain(self, arm: str, over: str) -> Estimate:
         """How much lower `arm` scores than `over`, on the seeds that both ran."""
-        shared = [seed for seed in self.scores[arm] if seed in self.scores[over] and (seeds is None or seed in seeds)]
+        shared = [seed for seed in self.scores[arm] if seed in self.scores[over]]
         if not shared:
             return Estimate(0.0, math.inf, 0)
         _, variance, degrees_of_freedom = self._fit(self._alike(arm, over))
         value = float(np.mean([self.scores[over][seed] - self.scores[arm][seed] for seed in shared]))
         return Estimate(value, math.sqrt(2 * variance / len(shared)), degrees_of_freedom)
 
-    @cached_property
-    def alpha(self) -> float:
-        """The one-sided level of a comparison, shared among an arm's rivals and among the looks as seeds are added.
-
-        Looks at growing data are correlated, so their cost grows only with the logarithm of their number.
-        """
-        looks = max(1, max(map(len, self.scores.values())) - 2)
-        return min(ALPHA / 2, FAMILY_ALPHA / max(1, len(self.scores) - 1)) / (1 + math.log(looks) / 2)
-
-    def beats(self, arm: str, other: str) -> bool:
-        gain = self.gain(arm, other)
-        return gain.value > gain.margin(self.alpha) + 1e-12
-
     def interval(self, arm: str, over: str) -> tuple[float, float]:
-        """At least 95%, and as wide as the test: it excludes zero exactly when one arm beats the other."""
+        """95% for `gain`."""
         gain = self.gain(arm, over)
-        margin = gain.margin(self.alpha)
-        return gain.value - margin, gain.value + margin
-
-    @cached_property
-    def contenders(self) -> list[str]:
-        """The arms that no other clearly beats, best first."""
-        board = [arm for arm in self.scores if not any(self.beats(other, arm) for other in self.scores if other != arm)]
-        return sorted(board or [self.leader], key=lambda arm: self.means[arm])
-
-    @cached_property
-    def arms_differ(self) -> bool:
-        """The F test of whether the arm matters at all, against a fit of the seeds alone."""
-        from scipy.special import fdtri
-
-        _, variance, degrees_of_freedom = self._fit(tuple(sorted(self.scores)))
-        by_seed = defaultdict(list)
-        for runs in self.scores.values():
-            for seed, value in runs.items():
-                by_seed[seed].append(value)
-        added = sum(len(values) - 1 for values in by_seed.values()) - degrees_of_freedom
-        if not degrees_of_freedom or not added:
-            return False
-        explained = sum(len(values) * np.var(values) for values in by_seed.values()) - variance * degrees_of_freedom
-        return bool(explained / added > fdtri(added, degrees_of_freedom, 1 - self.alpha) * variance + 1e-24)
-
-    def seeds_to_separate(self, arm: str, other: str) -> int:
-        """The seeds for each with which `arm` would probably beat `other`, if its lead is as measured."""
-        gain, shared = self.gain(arm, other), len(self.scores[arm].keys() & self.scores[other].keys())
-        return math.ceil(shared * ((gain.margin(self.alpha) + gain.margin(1 - POWER)) / self.lead(arm, other)) ** 2)
+        return gain.value - gain.margin(ALPHA / 2), gain.value + gain.margin(ALPHA / 2)

@@ -23,7 +23,8 @@ Item = dict[str, Any]
 @dataclass(frozen=True)
 class Evaluation:
     """`items` are in one seeded order, so that the first n of them are a fair sample. Held-out text is also kept
-    as whole `documents`. `key` is a digest of what it asks.
+    as whole `documents`. `key` is a digest of what it asks. An arm that is forecast to lose more than `max_loss` of it
+    to no filter is not picked.
     """
 
     name: str
@@ -35,9 +36,10 @@ class Evaluation:
     documents: tuple[str, ...] = ()
     limit: int | None = None
     key: str = ""
+    max_loss: float | None = None
 
     def count(self, tokens: int) -> int:
-        """How many items a model trained on `tokens` is asked. By default that costs a few percent of training."""
+        """How many items proxies of `tokens` are asked. By default that costs a few percent of training."""
         wanted = self.limit or max(1000 if self.kind in ("pairs", "finetune") else 200, min(8000, tokens // 8000))
         return min(wanted, max(len(self.items), len(self.train)))
 
@@ -80,7 +82,7 @@ def at_chance(evaluation: Evaluation, results: Sequence[Result]) -> bool:
     """Whether no arm beats guessing by two standard errors of a test of that many items."""
     if evaluation.metric not in ("accuracy", "matthews") or not evaluation.items:
         return False
-    count = min(len(evaluation.items), evaluation.count(results[0].trial.rung.tokens))
+    count = min(len(evaluation.items), results[0].trial.items(evaluation.count))
     chance = evaluation.chance(count) or 0.0
     spread = 1.0 if evaluation.metric == "matthews" else math.sqrt(max(chance * (1 - chance), 1 / count))
     best = max(compare(results, lambda result: value_of(evaluation, result)).means.values())
@@ -95,18 +97,17 @@ class Suite:
     def deciding(self, results: Sequence[Result]) -> list[Evaluation]:
         return [one for one in self.evaluations if self.weights[one.name] and not at_chance(one, results)]
 
-    def is_decoder_loss(self, results: Sequence[Result], objective: str) -> bool:
-        """What is known of larger runs was measured on a decoder's loss, and carries over to nothing else."""
-        deciding = self.deciding(results)
-        return objective == "causal" and bool(deciding) and not any(one.higher_is_better for one in deciding)
+    def judging(self, results: Sequence[Result]) -> list[Evaluation]:
+        """Those that decide, or all with a weight if every one is at chance."""
+        return self.deciding(results) or [one for one in self.evaluations if self.weights[one.name]]
 
     def unit(self, results: Sequence[Result]) -> str:
-        deciding = self.deciding(results)
-        return unit_of(deciding[0]) if len(deciding) == 1 else "weighted relative loss"
+        judging = self.judging(results)
+        return unit_of(judging[0]) if len(judging) == 1 else "weighted relative loss"
 
-    def score(self, results: Sequence[Result]) -> Score:
+    def score(self, results: Sequence[Result], among: Sequence[Evaluation] = ()) -> Score:
         """The score for the trials of one rung. Several evaluations each count as a ratio to the loosest arm's loss."""
-        deciding = self.deciding(results)
+        deciding = among or self.judging(results)
         if len(deciding) == 1:
             return loss_of(deciding[0])
         finished = [result for result in results if not result.diverged]

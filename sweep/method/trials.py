@@ -1,7 +1,8 @@
 """A trial as the search asks for it, and its result."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol
 
 from keepline.sweep.method.arms import Arm
@@ -11,6 +12,15 @@ from keepline.sweep.method.ladder import Rung
 CONFIRM_SEEDS = 100
 BACKTEST_SEEDS = 1000
 DECIDING_ROLES = ("race", "confirm")
+# The optional checks change the recipe or the filter, so they say nothing of the real run.
+FORECAST_ROLES = (*DECIDING_ROLES, "probe", "map")
+STAGED_TOKENS, STAGED_PER_TRIAL = 50_000_000, 3
+
+
+def staged_share(tokens: int, rung: Rung) -> float:
+    """A trial draws its spans from this seeded share of an arm's `tokens`, so that a large arm is not all tokenised."""
+    wanted = max(STAGED_TOKENS, STAGED_PER_TRIAL * rung.tokens)
+    return min(1.0, 2.0 ** math.ceil(math.log2(wanted / max(1, tokens))))
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,7 @@ class Trial:
     """`epochs` is the arm's own E unless the trial asks about another budget.
 
     `early_share` of the tokens come first from what the arm discards. `weight_decay` overrides the recipe's.
+    `scored_as` is the length of run whose count of items it is scored on, so that every rung is asked the same.
     """
 
     arm: Arm
@@ -27,18 +38,32 @@ class Trial:
     epochs: float
     weight_decay: float | None = None
     early_share: float = 0.0
+    scored_as: int | None = None
+
+    @property
+    def repeats(self) -> float:
+        return self.arm.repeats_at(self.epochs)
+
+    def items(self, count: Callable[[int], int]) -> int:
+        """How many items it is asked, given `Evaluation.count`."""
+        return count(self.scored_as or self.rung.tokens)
 
     @property
     def unique_tokens(self) -> int:
-        """A proxy gets d/E unique tokens, so that it repeats them as often as the real run would."""
-        return max(1, round(self.rung.tokens / max(1.0, self.epochs)))
+        """A proxy gets so few that it meets a text as often as the real run would.
+
+        It meets the near-copies that its own text holds, and makes up for the rest of the pool's by further passes.
+        """
+        met, copies = min(1.0, self.epochs), self.arm.copies
+        hidden = (1 + met * copies.pool) / (1 + met * copies.read * staged_share(self.arm.sample_tokens, self.rung))
+        return max(1, round(self.rung.tokens / max(1.0, self.epochs) / hidden))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"arm": self.arm.to_json()}
 
 
 def trials_of(arms: Sequence[Arm], rung: Rung, seeds: Sequence[int], role: str, **changes: Any) -> list[Trial]:
-    return [Trial(arm, rung, seed, role, **{"epochs": arm.epochs} | changes) for seed in seeds for arm in arms]
+    return [replace(Trial(arm, rung, seed, role, arm.epochs), **changes) for seed in seeds for arm in arms]
 
 
 @dataclass(frozen=True)

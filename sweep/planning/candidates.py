@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from keepline.filtering.tables.yields import Yield
+from keepline.filtering.workspace import Workspace
 from keepline.quantities import percent
 from keepline.rules import Rule
 from keepline.sweep.config.settings import Config, ScoreSettings, SweptFilter
 from keepline.sweep.config.thresholds import Threshold
 from keepline.sweep.method.arms import NO_FILTER, Arm
 from keepline.sweep.method.budget import effective
+from keepline.sweep.planning.copies import CopyCounter
 from keepline.sweep.planning.scale import Scale
 from keepline.sweep.planning.tally import CONTROL, Tally
 
@@ -25,7 +27,8 @@ def _number(value: float) -> str:
 
 
 class Candidates:
-    def __init__(self, config: Config, tally: Tally, scale: Scale) -> None:
+    def __init__(self, config: Config, workspace: Workspace, tally: Tally, scale: Scale) -> None:
+        self._copies = CopyCounter(workspace, tally, scale)
         self._config, self._budget, self.tally, self.scale = config, config.budget.resolve(), tally, scale
 
     def rule(self, settings: ScoreSettings, threshold: Threshold, dedup: str) -> tuple[str, Rule]:
@@ -69,7 +72,7 @@ class Candidates:
             arms.append(
                 Arm(name, rule, unique / whole, kept.documents, kept.tokens, unique, epochs, worth, interval, skipped)
             )
-        return arms
+        return [replace(arm, copies=own) for arm, own in zip(arms, self._copies.count([*rules.values()]), strict=True)]
 
     def _automatic(self, whole: int) -> list[Threshold]:
         one_epoch = self._budget.tokens / max(1, whole)

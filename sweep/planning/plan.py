@@ -14,13 +14,15 @@ from keepline.filtering.text.encoders import load_encoder
 from keepline.filtering.workspace import Workspace
 from keepline.quantities import short
 from keepline.sweep.config.settings import Config
-from keepline.sweep.evaluations.sets import load_evaluation
+from keepline.sweep.evaluations.sets import load_evaluation, weights_of
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget import Budget, best_split
 from keepline.sweep.method.budget_map import Point
+from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.ladder import DEFAULT_FLOPS, Ladder, choose_ladder, trials_wanted
+from keepline.sweep.method.outlook import Outlook, outlook
 from keepline.sweep.method.search import first_trials
-from keepline.sweep.method.suite import Evaluation
+from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import Trial
 from keepline.sweep.planning.audit import Audit
 from keepline.sweep.planning.candidates import Candidates
@@ -42,11 +44,12 @@ MAX_TRIALS = 5000
 
 @dataclass(frozen=True)
 class Outline:
-    """What a sweep on `ladder` starts with, and what it is likely to spend in all."""
+    """What a sweep on `ladder` starts with, what it is likely to spend in all, and how sure it can become."""
 
     ladder: Ladder
     first_trials: Sequence[Trial]
     likely_flops: float
+    outlook: Outlook
 
     def to_json(self, budget: Budget) -> dict[str, Any]:
         ladder = self.ladder
@@ -55,7 +58,8 @@ class Outline:
             "likely_flops": self.likely_flops,
             "at_real_budget": ladder.is_real,
             "beyond": budget.flops / ladder.top.flops,
-            "rungs": [asdict(rung) | {"flops": rung.flops} for rung in (ladder.lower, ladder.top) if rung],
+            "rungs": [asdict(ladder.top) | {"flops": ladder.top.flops}],
+            "outlook": asdict(self.outlook),
             "first_trials": [
                 {"arm": trial.arm.id, "seed": trial.seed, "params": trial.rung.params, "tokens": trial.rung.tokens}
                 | {"unique_tokens": trial.unique_tokens, "flops": trial.rung.flops}
@@ -159,18 +163,27 @@ def _check_runnable(config: Config, arms: Sequence[Arm], budget: Budget) -> None
         )
 
 
+def question_of(config: Config, evaluations: Sequence[Evaluation], ladder: Ladder) -> Question:
+    suite = Suite(evaluations, weights_of(config.eval) if config.eval else {})
+    return Question(suite, ladder, config.budget.resolve(), config.trainer.objective, config.sweep.tolerance)
+
+
 def _outline(
-    config: Config, arms: Sequence[Arm], shapes: Sequence[Shape], trained: Sequence[tuple[int, int]]
+    config: Config,
+    arms: Sequence[Arm],
+    shapes: Sequence[Shape],
+    evaluations: Sequence[Evaluation],
+    trained: Sequence[tuple[int, int]],
 ) -> Outline:
     budget, sweep, trainer = config.budget.resolve(), config.sweep, config.trainer
     _check_runnable(config, arms, budget)
-    arms, default = (
-        [arm for arm in arms if not arm.skipped],
-        DEFAULT_FLOPS["gpu" if config.ray.gpus_per_trial or gpu_count() else "cpu"],
-    )
+    arms = [arm for arm in arms if not arm.skipped]
+    default = DEFAULT_FLOPS["gpu" if config.ray.gpus_per_trial or gpu_count() else "cpu"]
     ladder = choose_ladder(budget, len(arms), sweep, trainer.recipe, shapes, default, trainer.params, trained)
     likely = min(ladder.allowance, trials_wanted(len(arms), sweep) * ladder.top.flops)
-    return Outline(ladder, first_trials(arms, ladder, sweep), likely)
+    return Outline(
+        ladder, first_trials(arms, ladder), likely, outlook(arms, question_of(config, evaluations, ladder), sweep)
+    )
 
 
 def _pool_key(config: Config, tally: Tally, scale: Scale) -> str:
@@ -186,13 +199,13 @@ def make_plan(config: Config, study: Study, workspace: Workspace) -> tuple[Plan,
     evaluations = [load_evaluation(name, settings) for name, settings in config.eval.items()]
     tally = score_corpus(config, workspace, guarded := study.guarded(evaluations))
     scored, budget = tally.scored, config.budget.resolve()
-    candidates = Candidates(config, tally, scale := measure_scale(config, workspace, scored))
+    candidates = Candidates(config, workspace, tally, scale := measure_scale(config, workspace, scored))
     if (arms := candidates.initial())[0].skipped:
         raise InputError("filter.before leaves no text; loosen it")
     feeding = frozen_tokenizer(workspace, scored.corpus, config.trainer.tokenizer) if config.trainer.tokenizer else None
     shapes, basis = _shapes(feeding), Basis.of(config, _pool_key(config, tally, scale), evaluations, feeding)
     try:
-        outline, obstacle = _outline(config, arms, shapes, study.state.rungs.get(basis.question, ())), None
+        outline, obstacle = _outline(config, arms, shapes, evaluations, study.state.rungs.get(basis.question, ())), None
     except InputError as error:
         outline, obstacle = None, str(error)
     basis = replace(basis, top_rung=(outline.ladder.top.params, outline.ladder.top.tokens) if outline else (0, 0))

@@ -107,12 +107,12 @@ class Tally:
         own = {source: _bounds(one, threshold) for source, one in sources.items() if len(one.scores)}
         return replace(cut, low=low, high=high, by_source=own)
 
-    def _key_of(self, question: str, rule: Rule) -> str:
+    def key_of(self, question: str, rule: Rule) -> str:
         return digest(question, self.scored.key, repr(rule), repr(self._preference(rule)))
 
     def yields(self, rules: Sequence[Rule], tier: Tier = Tier.KEPT) -> list[list[Yield]]:
         """For each rule, its yield in each shard. Those that this study has not asked for before take one pass."""
-        files = [self._workspace.cache / "yields" / f"{self._key_of(tier.name, rule)}.json" for rule in rules]
+        files = [self._workspace.cache / "yields" / f"{self.key_of(tier.name, rule)}.json" for rule in rules]
         if new := {file: rule for file, rule in zip(files, rules, strict=True) if not file.exists()}:
             found = yields_by_shard(self.tables_under(new.values()), list(new.values()), self._workspace.workers, tier)
             for file, parts in zip(new, found, strict=True):
@@ -121,7 +121,7 @@ class Tally:
 
     def counts(self, rule: Rule) -> dict[str, int]:
         """Records by why they were set aside."""
-        key, workers = self._key_of("counts", rule), self._workspace.workers
+        key, workers = self.key_of("counts", rule), self._workspace.workers
         return dict(self._workspace.cached(key, lambda: count_records(self.tables_under([rule]), rule, workers)))
 
 

@@ -1,12 +1,11 @@
 """A plan in plain words, for the terminal and the report."""
 
-from collections import Counter
-
 from keepline.filtering.readers.shards import Listing
 from keepline.quantities import flops, percent, short
 from keepline.sweep.config.settings import Config
 from keepline.sweep.method.budget_map import Point
 from keepline.sweep.planning.plan import Plan
+from keepline.sweep.reporting.sentences import about_outlook
 
 SET_ASIDE = {
     "empty": "empty",
@@ -52,6 +51,8 @@ def about_corpus(config: Config, plan: Plan) -> list[str]:
         )
         if {"near", "substring"} & set(config.corpus.dedup):
             said.append("A sample hides most near and partial duplicates, so U after removing them is an upper bound.")
+    if any(arm.has_copies for arm in plan.all_arms if arm.unique_tokens):
+        said.append("Near-copies add to the epochs: `repeats` is how often the real run would meet a typical text.")
     budget = plan.budget
     said.append(
         f"Budget: {short(budget.params)} parameters on {short(budget.tokens)} tokens, {flops(budget.flops)} FLOPs."
@@ -62,12 +63,11 @@ def about_corpus(config: Config, plan: Plan) -> list[str]:
 def about_sweep(plan: Plan) -> list[str]:
     if not (outline := plan.outline):
         return [f"`run` would stop: {plan.obstacle}."]
-    ladder, arms, said = outline.ladder, len({trial.arm.id for trial in outline.first_trials}), list[str]()
-    for rung, count in Counter(trial.rung for trial in outline.first_trials).items():
-        said.append(
-            f"{'Next it' if said else '`run`'} trains {arms} arms by {count // arms} seed{'s' * (count > arms)} "
-            f"with {short(rung.params)} parameters on {short(rung.tokens)} tokens: {flops(count * rung.flops)} FLOPs."
-        )
+    ladder, top, arms = outline.ladder, outline.ladder.top, len(outline.first_trials)
+    said = [
+        f"`run` trains {arms} arms with {short(top.params)} parameters on {short(top.tokens)} tokens: "
+        f"{flops(arms * top.flops)} FLOPs."
+    ]
     said.append(
         f"It then adds trials where they matter, about {flops(outline.likely_flops)} FLOPs in all, "
         f"and at most {flops(ladder.allowance)} (sweep.flops)."
@@ -82,7 +82,11 @@ def about_sweep(plan: Plan) -> list[str]:
             f"unique tokens of its own vocabulary, and the sample holds {short(held)} of the study's."
         )
     beyond = f"The real run is {short(plan.budget.flops / ladder.top.flops)} times the compute of the largest proxy."
-    return [*said, "These trials are at the real budget." if ladder.is_real else beyond]
+    return [
+        *said,
+        "These trials are at the real budget." if ladder.is_real else beyond,
+        *about_outlook(outline.outlook),
+    ]
 
 
 def about_point(point: Point) -> str:

@@ -12,7 +12,7 @@ from keepline.quantities import percent, short
 from keepline.sweep.method.budget_map import BudgetMap
 from keepline.sweep.method.decision import Decision
 from keepline.sweep.planning.plan import Plan
-from keepline.sweep.reporting.sentences import epochs_text, gain_text
+from keepline.sweep.reporting.sentences import epochs_text, relative_text, repeats_text
 
 
 def say(sentences: Iterable[str]) -> None:
@@ -36,7 +36,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def show_plan(plan: Plan) -> None:
-    rows = []
+    rows, copied = [], any(arm.copies.pool for arm in plan.all_arms)
     for arm in plan.all_arms:
         split = plan.best_split(arm)
         rows.append(
@@ -47,31 +47,50 @@ def show_plan(plan: Plan) -> None:
                 short(arm.unique_tokens),
                 " to ".join(map(short, arm.interval or ())),
                 epochs_text(arm.epochs) if arm.unique_tokens else "-",
+                repeats_text(arm) if copied and arm.unique_tokens else "",
                 short(arm.effective_tokens),
                 f"{short(split['params'])} on {short(split['tokens'])}" if split else "",
                 f"skipped: {arm.skipped}" if arm.skipped else "",
             ]
         )
-    table(["arm", "tokens kept", "documents", "unique U", "95% for U", "epochs E", "effective", "best split", ""], rows)
+    table(
+        [
+            "arm",
+            "tokens kept",
+            "documents",
+            "unique U",
+            "95% for U",
+            "epochs E",
+            "repeats",
+            "effective",
+            "best split",
+            "",
+        ],
+        rows,
+    )
 
 
 def show_decision(decision: Decision) -> None:
     rows = []
     for one in decision.arms:
-        on_top = one.params == decision.rung.params
-        status = "<- pick" if one.arm == decision.pick else "tied" if one.arm.id in decision.tied else ""
+        status = "<- pick" if one.arm == decision.pick else "may be better" if one.arm.id in decision.tied else ""
+        size = f" at {short(one.params)}" * (one.params != decision.rung.params)
+        compared = one.arm.id != decision.reference
         rows.append(
             [
                 one.arm.id,
                 percent(one.arm.share),
                 epochs_text(one.arm.epochs),
+                epochs_text(one.arm.repeats) * one.arm.has_copies,
                 str(one.seeds),
-                f"{one.score:.4f}",
-                "" if one.arm.id == decision.reference else gain_text(one.gain).replace("95% interval ", ""),
-                status if on_top else f"went no further than {short(one.params)} parameters",
+                f"{one.score:.4f}{size}",
+                f"{one.proxy_gain.value:.4f}" * compared,
+                relative_text(one.relative_gain) * compared,
+                status if one.allowed else "over a max_loss",
             ]
         )
-    table(["arm", "kept", "epochs", "seeds", decision.unit, "gain (95% interval)", ""], rows)
+    forecast = "real run's gain (95% interval)"
+    table(["arm", "kept", "epochs", "repeats", "seeds", decision.unit, "measured gain", forecast, ""], rows)
     if len(decision.evaluations) > 1:
         rows = [
             [

@@ -148,6 +148,24 @@ def _trial_numbers(result: Result, evaluations: Sequence[Evaluation]) -> dict[st
     return numbers
 
 
+def _decision_numbers(decision: Decision) -> dict[str, float | None]:
+    pick, gain = decision.pick, decision.gain
+    return {
+        "threshold": pick.threshold,
+        "share_kept": pick.share,
+        "epochs": pick.epochs,
+        "repeats": pick.repeats,
+        "unique_yield": pick.unique_tokens,
+        "effective_tokens": pick.effective_tokens,
+        "gain": gain.value,
+        "gain_low": gain.low,
+        "gain_high": gain.high,
+        "proxy_gain": decision.proxy_gain.value,
+        "regret_bound": decision.regret_bound,
+        "flops_spent": decision.flops_spent,
+    }
+
+
 class Tracker:
     """One parent run for each set-up of a study, and one child for each trial, however often it is logged."""
 
@@ -300,24 +318,13 @@ class Tracker:
     def log_decision(self, decision: Decision, summary: Sequence[str], charts: Mapping[str, Chart]) -> None:
         with self._tolerant(), tempfile.TemporaryDirectory() as scratch:
             self._catch_up()
-            pick, gain, parent = decision.pick, decision.gain, self._client.get_run(self._parent)
-            numbers = {"threshold": pick.threshold, "share_kept": pick.share, "epochs": pick.epochs, "gain": gain.value}
-            numbers |= {
-                "unique_yield": pick.unique_tokens,
-                "effective_tokens": pick.effective_tokens,
-                "gain_low": gain.low,
-            }
-            numbers |= {
-                "gain_high": gain.high,
-                "flops_spent": decision.flops_spent,
-                "budget_tokens": self._plan.budget.tokens,
-            }
-            self._batch(parent, numbers, {})
+            parent = self._client.get_run(self._parent)
+            self._batch(parent, _decision_numbers(decision) | {"budget_tokens": self._plan.budget.tokens}, {})
             # A description is rendered as Markdown, and these sentences hold the user's names.
             note = re.sub(r"([\\`*_\[\]<>&!#|~])", r"\\\1", printable(" ".join(summary)))
             for key, value in {
                 "verdict": decision.verdict,
-                "pick": pick.id,
+                "pick": decision.pick.id,
                 "mlflow.note.content": note[:5000],
             }.items():
                 self._client.set_tag(self._parent, key, value)

@@ -25,6 +25,7 @@ from keepline.sweep.config.settings import Config, EvalSettings
 from keepline.sweep.evaluations.sets import guarded_of, load_evaluation, target_of
 from keepline.sweep.method.budget import BudgetSettings
 from keepline.sweep.method.trials import DECIDING_ROLES
+from keepline.sweep.study.answer_migrations import upgrade_answers
 from keepline.sweep.study.basis import Basis
 from keepline.sweep.study.trial_store import StoredTrial
 
@@ -77,7 +78,10 @@ def upgrade_results(out: Path, storage: Path, study: str, guarded: Sequence[str]
             sweep |= {"keys": _trial_keys(sweep["trials"], out / "trials.csv"), "removed": guarded}
             sweep["origin"]["config"] = as_yaml(yaml.safe_load(sweep["origin"]["config"]))
             write_json(out / "sweep.json", sweep)
-    return ["Its trials and its decision are kept."] * (out / "decision.json").exists()
+        upgrade_answers(out, storage, sweep)
+    return ["Its trials and its decision are kept; `keepline run` adds the forecast, and trains nothing."] * (
+        out / "decision.json"
+    ).exists()
 
 
 def keep_classifiers(out: Path, storage: Path) -> None:

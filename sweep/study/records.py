@@ -61,14 +61,15 @@ class ArmRecord:
 
 @dataclass(frozen=True)
 class DecisionRecord:
-    """The part of decision.json that is read back."""
+    """The part of decision.json that is read back. One from study format 1 has no forecast, and so no `gain`."""
 
     id: str
     rule: Rule
     share: float
     epochs: float
     verdict: str
-    gain: Gain
+    gain: Gain | None
+    proxy_gain: Gain
     reference: str
     unit: str
     arms: Sequence[ArmRecord]
@@ -78,6 +79,10 @@ class DecisionRecord:
     evaluations: Sequence[EvalSummary]
     doubts: Sequence[str]
     summary: Sequence[str]
+    relative_gain: Gain | None = None
+    regret_bound: float | None = None
+    tolerance: float | None = None
+    safe_shares: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,13 @@ def test_a_released_study_opens_whole_and_trains_nothing(name, launched, tmp_pat
     def runs():
         return sorted(sqlite3.connect(study / "mlflow.db").execute("SELECT run_uuid, status FROM runs"))
 
-    logged = runs()
+    logged, old_map = runs(), json.loads((study / "map.json").read_text())
     assert keepline.budget_map(config).at(30_000).pick in [arm["id"] for arm in decision["arms"]]
+    upgraded = json.loads((study / "decision.json").read_text())
+    for new, old in zip([upgraded, *upgraded["arms"]], [decision, *decision["arms"]], strict=True):
+        assert new | {"arms": 0} == old | {"gain": None, "proxy_gain": old["gain"], "arms": 0}
+    assert json.loads((study / "map-format-1.json").read_text()) == old_map
+    keepline.plan(config)
     exported = keepline.export(config).manifest
     assert [exported[key] for key in ("arm", "records")] == [manifest[key] for key in ("arm", "records")]
     for change in ("trainer.objective=mlm", "budget.tokens=31k", "eval.addresses.limit=5", "corpus.dedup=none"):
@@ -40,7 +45,8 @@ def test_a_released_study_opens_whole_and_trains_nothing(name, launched, tmp_pat
             keepline.export(config, change)
     for _ in range(2):
         again = json.loads(json.dumps(keepline.run(config).decision.to_json()))
-        assert all(again[key] == decision[key] for key in ("id", "rule", "verdict", "tied", "gain", "flops_spent"))
+        assert all(again[key] == decision[key] for key in ("id", "rule", "flops_spent")) and set(decision) < set(again)
+        assert again["proxy_gain"]["value"] == pytest.approx(decision["gain"]["value"]) and again["gain"]
     assert not launched and runs() == logged and snapshot(study / "trials") == records
     pd.testing.assert_frame_equal(pd.read_csv(study / "trials.csv"), trials)
 

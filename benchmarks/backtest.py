@@ -1,15 +1,17 @@
-"""Backtests on real text at 0.46M parameters and 10M tokens: nine pools, each judged by several targets.
+"""Train the backtests' runs on real text: each pool's sweeps, and then every arm at the full budget.
 
     python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third ...] [--map]
 
-DATA is laid out as docs/evidence.md describes. Run again, it resumes. On two cores a pool takes about a quarter of an
-hour for its sweeps, and as long again for each seed. Its rows replace those in results/.
+DATA is laid out as docs/evidence.md describes. Run again, it resumes. On two cores a pool takes about ten minutes for
+its sweeps, and as long again for each seed. Its rows replace those in results/backtest_runs.csv, which calibration.py
+judges.
 """
 
 import argparse
 import gzip
 import logging
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -25,10 +27,9 @@ LONG_BUDGET = {"params": 946_176, "tokens": 19_000_000}
 POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1, "mixed": 1.0}
 POOLS |= {"qa-whole": None, "qa-equal": 1.0, "qa-third": 1 / 3, "stop-words": 1.0, "copies": None, "long": None}
 SHARES = ["85%", "70%", "50%", "30%"]
-HELD_OUT_POOLS = ("qa-whole", "qa-equal", "qa-third", "stop-words")
-MAIN_POOLS = ("whole", "equal", "third")
 FIRST_TARGETS = ("news", "wikitext", "lambada")
 RESULTS = Path(__file__).with_name("results")
+RUNS = RESULTS / "backtest_runs.csv"
 
 
 def targets(data: Path) -> dict[str, dict]:
@@ -102,68 +103,38 @@ def judged_by(config: dict, target: str) -> dict:
     return config | {"eval": {name: config["eval"][name] | {"weight": int(name == target)} for name in names}}
 
 
-def scenario(config: dict, target: str, seeds: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A row for each way to choose, with two more ways to read keepline's own runs; and every run behind them."""
+def scenario(config: dict, target: str, seeds: int) -> pd.DataFrame:
+    """Every run behind one backtest."""
+    keepline.run(judged_by(config, target))
     result = keepline.backtest(judged_by(config, target), f"sweep.backtest_seeds={seeds}")
-    decision, scores = result.outcome.decision, result.scores
-    standing = [one.arm for one in decision.arms if one.arm.id in (decision.pick.id, *decision.tied)]
-    picks = {"the proxy's best mean": decision.leader, "the loosest arm not ruled out": standing[0].id}
-    readings = [
-        {"method": method, "pick": pick, "regret": scores[pick] - scores[result.best], "flops": decision.flops_spent}
-        for method, pick in picks.items()
-    ]
-    about = {"best": result.best, "verdict": decision.verdict, "tied": " ".join(decision.tied), "target": target}
+    print(target, *result.outcome.summary, result.table.to_string(), sep="\n")
     runs = pd.concat([result.outcome.trials, pd.read_csv(config["out"] / "backtest.csv")])
-    runs["share"] = runs.arm.map({arm.id: arm.share for arm in result.outcome.plan.all_arms})
-    return pd.concat([result.table, pd.DataFrame(readings)]).assign(**about), runs
-
-
-def print_goals(table: pd.DataFrame) -> None:
-    main, first = table.pool.isin(MAIN_POOLS), table.target.isin(FIRST_TARGETS)
-    code = table.target == "code"  # its differences are tens of times the others', and would swamp a mean
-    groups = {
-        "first targets": main & first,
-        "other prose targets": main & ~first & ~code,
-        "code": code,
-        "tenth pool": (table.pool == "tenth") & ~code,
-        "mixed pool": table.pool == "mixed",
-        "held-out pools": table.pool.isin(HELD_OUT_POOLS),
-        "all prose targets": ~code,
-    }
-    for label, chosen in groups.items():
-        rows = table[chosen]
-        own = rows[rows.method == "keepline"]
-        near = (own.regret <= 2 * own.standard_error) | (own.regret == 0)
-        print(f"{label}: {near.sum()} of {len(own)} within two standard errors;", end=" ")
-        print(f"no filter is best in {(own.best == 'no-filter').sum()}")
-        print(rows.groupby("method")[["regret", "standard_error", "flops"]].mean().to_string())
+    arms = {arm.id: arm for arm in result.outcome.plan.all_arms}
+    return runs.assign(
+        share=[arms[name].share for name in runs.arm], copies=[arms[name].copies.pool for name in runs.arm]
+    )
 
 
 def check_map(whole: dict, runs: pd.DataFrame) -> None:
-    """Fit the map on the whole pool alone, and ask it about the epochs at which the smaller pools were trained."""
-    outcome = keepline.run(judged_by(whole, "news"), "sweep.map=true", "sweep.flops=4.9e13")
-    fitted = outcome.budget_map
+    """Train a map on the whole pool alone, and ask it about the epochs at which the smaller pools were trained."""
+    fitted = keepline.run(judged_by(whole, "news"), "sweep.map=true", "sweep.flops=4.9e13").budget_map
     (RESULTS.parents[1] / "docs" / "budget-map.png").write_bytes(to_png(budget_map(fitted, BUDGET["tokens"])))
-    print(
-        *(f"from {point.tokens:.3g} tokens: {point.pick}, measured: {point.measured}" for point in fitted.ranges()),
-        sep="\n",
-    )
+    print(*(f"from {point.tokens:.3g} tokens: {point.pick}" for point in fitted.ranges()), sep="\n")
     for pool, own in runs[(runs.role == "backtest") & runs.pool.isin(["equal", "third", "tenth"])].groupby("pool"):
         truth = own.groupby("arm").news.mean()
-        point = fitted.at(own.epochs.min() * fitted.arms[0].unique_tokens)
-        regret = truth[point.pick] - truth.min()
-        print(f"{pool}: the map picks {point.pick}, the best is {truth.idxmin()}, regret {regret:.3f}")
-        losses = pd.DataFrame({"map": point.losses, "full budget": truth})
-        print((losses.loc["no-filter"] - losses).round(3).to_string())
+        forecast = replace(fitted.forecast(fitted.tokens), times=own.epochs.min() / fitted.arms[0].epochs)
+        gains = {arm.id: -loss for arm, loss in zip(fitted.arms, forecast.expected, strict=True)}
+        print(f"{pool}: the map picks {forecast.pick.id}, and the best is {truth.idxmin()}")
+        print((100 * pd.DataFrame({"map": gains, "full budget": 1 - truth / truth["no-filter"]})).round(2).to_string())
 
 
-def updated(name: str, new: pd.DataFrame) -> pd.DataFrame:
-    """A table of results/, with this pool's rows in place of its old ones."""
-    old = pd.read_csv(RESULTS / name)
-    table = pd.concat([old[~old.pool.isin(new.pool)], new])
+def store(pool: str, runs: pd.DataFrame) -> None:
+    """Put this pool's rows in place of its old ones."""
+    old = pd.read_csv(RUNS)
+    new = runs.groupby(["trial", "role"], sort=False, as_index=False).first().drop(columns=["trial", "seconds"])
+    table = pd.concat([old[old.pool != pool], new.assign(pool=pool)])
     table = table.sort_values("pool", key=lambda pools: pools.map(list(POOLS).index), kind="stable")
-    table.to_csv(RESULTS / name, index=False, float_format="%.6g")
-    return table
+    table.to_csv(RUNS, index=False, float_format="%.6g")
 
 
 def main() -> None:
@@ -171,7 +142,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--seeds", type=int, default=3, help="at the full budget")
-    parser.add_argument("--pools", nargs="+", choices=POOLS, default=list(POOLS))
+    parser.add_argument("--pools", nargs="*", choices=POOLS, default=list(POOLS))
     parser.add_argument("--map", action="store_true", help="also fit the budget map, and check it on the other pools")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
@@ -180,14 +151,9 @@ def main() -> None:
     data, work = arguments.data.resolve(), arguments.work.resolve()
     for pool in arguments.pools:
         config = config_of(pool, data, work)
-        picks, runs = zip(*(scenario(config, name, arguments.seeds) for name in config["eval"]), strict=True)
-        distinct = pd.concat(runs).groupby(["trial", "role"], sort=False, as_index=False).first()
-        table = updated("backtest.csv", pd.concat(picks).assign(pool=pool))
-        all_runs = updated("backtest_runs.csv", distinct.drop(columns=["trial", "seconds"]).assign(pool=pool))
-    print(table.drop(columns="tied").to_string(index=False))
-    print_goals(table)
+        store(pool, pd.concat([scenario(config, name, arguments.seeds) for name in config["eval"]]))
     if arguments.map:
-        check_map(config_of("whole", data, work), all_runs)
+        check_map(config_of("whole", data, work), pd.read_csv(RUNS))
 
 
 if __name__ == "__main__":

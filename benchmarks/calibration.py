@@ -3,6 +3,7 @@
     python benchmarks/calibration.py fit DATA      writes results/step.csv: the constants, and those without each family
     python benchmarks/calibration.py published DATA
     python benchmarks/calibration.py own
+    python benchmarks/calibration.py harder
     python benchmarks/calibration.py noise
 
 Copy the first row of step.csv into `CALIBRATED` in sweep/method/step.py; a test holds them equal.
@@ -42,7 +43,7 @@ def mixture(forecast, step: Step) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     chances, factors, means, covariances = posterior.components()
     costs = published_cost(forecast.repeats)
     costs, others = design.others.T @ (costs - costs[design.reference]), design.others
-    features = np.column_stack([ANY_QUALITY * np.eye(len(costs)), memory * REPEAT_SPREAD * costs])
+    features = np.column_stack([ANY_QUALITY * np.eye(len(costs)), memory * design.unlike * REPEAT_SPREAD * costs])
     means = means @ features.T + costs + travel(steps) * others.T @ posterior.expected_step
     covariances = features @ covariances @ features.T + REPEAT_SPREAD**2 * (1 - memory**2) * np.outer(costs, costs)
     return (
@@ -126,7 +127,8 @@ def summary(rows: list[dict]) -> pd.DataFrame:
     table.loc["all"] = table.sum()
     shares = ["cover", "cover_in_units", "cover_with_noise", "half_width"]
     table[shares] = table[shares].div(table.intervals / 100, axis=0)
-    table[["regret", "best_mean_regret"]] = table[["regret", "best_mean_regret"]].div(table.cases / 100, axis=0)
+    regrets = [name for name in table if name.endswith("regret")]
+    table[regrets] = table[regrets].div(table.cases / 100, axis=0)
     return table.assign(runs=table.runs / table.cases) if "runs" in table else table
 
 
@@ -177,11 +179,12 @@ def replayed(case: ladders.Own) -> dict:
     question, replay = replace(case.question, step=without(case.family)), Replay(case)
     arms = sorted({one.trial.arm.id: one.trial.arm for one in case.results}.values(), key=lambda arm: -arm.share)
     results = Search(arms, question, SweepSettings(map=False), replay).run()
-    return judged(case, decide(results, question)) | {"runs": replay.asked, "not_stored": replay.unanswered}
+    rivals = {"short_regret": case.short, "charged_regret": case.charged, "no_filter_regret": {NO_FILTER: 0}}
+    regrets = {name: case.regret(min(losses, key=losses.get)) for name, losses in rivals.items()}
+    return judged(case, decide(results, question)) | regrets | {"runs": replay.asked, "not_stored": replay.unanswered}
 
 
-def judge_own() -> dict[str, pd.DataFrame]:
-    cases = ladders.own()
+def judge_own(cases: list[ladders.Own]) -> dict[str, pd.DataFrame]:
     spent = [
         judged(case, decide(case.results, replace(case.question, step=without(case.family))))
         | {"runs": len(case.results)}
@@ -204,7 +207,7 @@ def noise() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["fit", "published", "own", "noise"])
+    parser.add_argument("what", choices=["fit", "published", "own", "harder", "noise"])
     parser.add_argument("data", type=Path, nargs="?")
     arguments, tables = parser.parse_args(), {}
     if arguments.what in ("fit", "published") and not arguments.data:
@@ -214,8 +217,8 @@ def main() -> None:
     elif arguments.what == "published":
         tables["losses"] = judge_published(ladders.published(arguments.data))
         tables["accuracies"] = judge_published(ladders.published_accuracies(arguments.data))
-    elif arguments.what == "own":
-        tables = judge_own()
+    elif arguments.what in ("own", "harder"):
+        tables = judge_own(ladders.own(arguments.what == "harder"))
     else:
         noise()
     for name, table in tables.items():

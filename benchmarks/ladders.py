@@ -15,16 +15,20 @@ from keepline.sweep.commands.fit import FitSettings, fit_table
 from keepline.sweep.commands.runs_file import Run
 from keepline.sweep.method.arms import NO_FILTER, Arm
 from keepline.sweep.method.budget import Budget
+from keepline.sweep.method.copies import Copies
 from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.ladder import Ladder, Rung
+from keepline.sweep.method.step import charged
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import FORECAST_ROLES, Result, Trial
 from keepline.trainers.shapes import nearest_shape
 
 RESULTS = Path(__file__).with_name("results")
 PROSE = ("news", "wikitext", "lambada", "piqa", "stackexchange")
-# The allowance that the project's own backtests ran with.
-ALLOWANCE = 3.6e13
+# The allowance that the project's own backtests ran with, and the proxies that it bought.
+ALLOWANCE, PROXY_PARAMS = 3.6e13, 114_688
+# These pools take no part in the fit.
+HARDER = ("tenth", "copies", "long")
 # Cited: FineWeb-Edu holds 1.3T of FineWeb's 15T tokens.
 EDU_SHARE = 0.087
 # The published runs drew on pools that they did not exhaust, and their files give no yields in tokens.
@@ -62,8 +66,12 @@ class Published(Case):
 
 @dataclass(frozen=True)
 class Own(Case):
+    """`short` is each arm's loss in a one-seed ablation on its whole pool. `charged` adds the cost of its repeats."""
+
     results: list[Result]
     question: Question
+    short: dict[str, float]
+    charged: dict[str, float]
 
     def forecast(self, step):
         return replace(self.question, step=step).forecast(self.results)
@@ -129,8 +137,9 @@ def _own(pool: str, target: str, runs: pd.DataFrame) -> Own:
     arms = {}
     for name, own in real.groupby("arm"):
         share, epochs = float(own.share.iloc[0]), float(own.epochs.iloc[0])
+        copies = float(own.copies.fillna(0).iloc[0])
         rule = Rule(None if name == NO_FILTER else Cut("score", high=share))
-        arms[name] = Arm(name, rule, share, 0, 0, round(share * 1e9), epochs, 0)
+        arms[name] = Arm(name, rule, share, 0, 0, round(share * 1e9), epochs, 0, copies=Copies(*[copies] * 4))
     results = []
     for run in proxies.to_dict("records"):
         arm, rung = arms[run["arm"]], Rung(run["params"], run["tokens_trained"], nearest_shape(run["params"]))
@@ -138,16 +147,20 @@ def _own(pool: str, target: str, runs: pd.DataFrame) -> Own:
             arm, rung, run["seed"], run["role"], arm.epochs if run["role"] in ("race", "confirm") else run["epochs"]
         )
         results.append(Result(trial, {target: {"bits_per_byte": run[target]}}, rung.tokens, run["unique_tokens"]))
-    *smaller, top = sorted({result.trial.rung for result in results})
+    rungs = sorted({result.trial.rung for result in results})
+    top = max(rung for rung in rungs if rung.params <= PROXY_PARAMS)
     suite = Suite([Evaluation(target, "text", "bits_per_byte", False)], {target: 1.0})
-    ladder = Ladder(top, max(smaller, default=None), (*smaller, top), ALLOWANCE)
+    ladder = Ladder(top, (top,), ALLOWANCE, next=min((rung for rung in rungs if rung > top), default=None))
     losses, question = real.groupby("arm")[target], Question(suite, ladder, Budget(params, tokens, 6 * params * tokens))
     error = math.sqrt((losses.var().fillna(0) / losses.size()).mean())
-    return Own(pool, target, losses.mean().to_dict(), error, results, question)
+    short = runs[runs.role == "whole pool"].set_index("arm")
+    fair = {name: charged(run[target], run.epochs, arms[name].epochs) for name, run in short.iterrows()}
+    return Own(pool, target, losses.mean().to_dict(), error, results, question, short[target].to_dict(), fair)
 
 
-def own() -> list[Own]:
-    """The prose scenarios of every pool that has proxies."""
+def own(harder: bool = False) -> list[Own]:
+    """The prose scenarios."""
     table = pd.read_csv(RESULTS / "backtest_runs.csv")
+    table = table[table.pool.isin(HARDER) == harder]
     scenarios = ((pool, name, runs.dropna(subset=name)) for pool, runs in table.groupby("pool") for name in PROSE)
     return [_own(*scenario) for scenario in scenarios if {"race", "backtest"} <= set(scenario[2].role)]

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 PARTIAL = ".*.partial"
+# NumPy parses an array's header as Python, and in early releases of 3.11 that fails in two threads at once.
+_NUMPY_HEADERS = threading.Lock()
 
 
 def digest(*parts: Any) -> str:
@@ -144,7 +147,7 @@ def write_array(path: Path, array: np.ndarray) -> None:
 
 
 def read_array(path: Path) -> np.ndarray:
-    with reading_back(path):
+    with reading_back(path), _NUMPY_HEADERS:
         return np.asarray(np.load(readable(path)))
 
 
@@ -154,7 +157,7 @@ def write_arrays(path: Path, **arrays: Any) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    with reading_back(path), np.load(readable(path)) as arrays:
+    with reading_back(path), _NUMPY_HEADERS, np.load(readable(path)) as arrays:
         return dict(arrays)
 
 

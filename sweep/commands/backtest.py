@@ -1,4 +1,4 @@
-"""How good was the pick? Train every candidate at the full budget, and compare it with four simpler ways to choose."""
+"""How good was the pick? Train every candidate at the full budget, and compare it with simpler ways to choose."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -18,6 +18,7 @@ from keepline.sweep.execution.progress import Progress
 from keepline.sweep.execution.runner import StudyRunner
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import SAME_SIZE, Rung
+from keepline.sweep.method.step import charged
 from keepline.sweep.method.suite import Suite, compare
 from keepline.sweep.method.trials import BACKTEST_SEEDS, Result, Trial, trials_of
 from keepline.sweep.planning.candidates import Candidates
@@ -94,13 +95,15 @@ def _judge(
         raise TrialsFailed("trials diverged at the full budget, so there is no truth to compare with; see backtest.csv")
     truth, arms = compare(full, suite.score(full)), [result.trial.arm for result in short_runs]
     strictest = min([arm for arm in arms if arm.epochs <= SAFE_EPOCHS] or arms[:1], key=lambda arm: arm.unique_tokens)
-    ablation = compare(short_runs, suite.score(short_runs)).leader, len(arms) * outcome.decision.rung.flops
+    score, cost = suite.score(short_runs), len(arms) * outcome.decision.rung.flops
+    fair = compare(short_runs, lambda one: charged(score(one), one.epochs, one.trial.arm.epochs))
     picks = [
         ("keepline", outcome.decision.pick.id, outcome.decision.flops_spent),
         ("no filter", arms[0].id, 0.0),
         *([(f"copied {COPIED_THRESHOLD}", copied.id, 0.0)] if copied else []),
         (f"strictest within {SAFE_EPOCHS} epochs", strictest.id, 0.0),
-        ("short ablation on the whole pool", *ablation),
+        ("short ablation on the whole pool", compare(short_runs, score).leader, cost),
+        ("short ablation charged for its repeats", fair.leader, cost),
     ]
     rivals = []
     for method, pick, cost in picks:

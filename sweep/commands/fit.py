@@ -168,7 +168,7 @@ def fit_table(runs: Sequence[Run], settings: FitSettings, source: str, step: Ste
     ]
     top = min(compared, key=lambda rung: (round(abs(math.log(budget.flops / rung.flops)), 2), -rung.params))
     unlike = abs(math.log(top.tokens / top.params / budget.tokens_per_parameter)) > math.log(SAME_LENGTH)
-    suite, ladder = Suite([evaluation], {evaluation.name: 1.0}), Ladder(top, None, (), math.inf, shortened=unlike)
+    suite, ladder = Suite([evaluation], {evaluation.name: 1.0}), Ladder(top, (), math.inf, shortened=unlike)
     question = Question(suite, ladder, budget, settings.objective, settings.tolerance, step)
     decision, budget_map = decide(results, question), map_of(results, question)
     summary = summarise(decision, budget, {})

@@ -53,8 +53,7 @@ def _begin(session: Session, plan: Plan, ladder: Ladder, unfed: Mapping[str, str
     plan = replace(plan, all_arms=arms, answers=replace(plan.answers, last_decision=None))
     if arms[0].skipped or len(plan.trainable) < 2:
         raise InputError("{} {}. {}".format(*next(iter(unfed.items())), MORE_TEXT))
-    rungs = [(rung.params, rung.tokens) for rung in (ladder.lower, ladder.top) if rung]
-    session.study.begin_sweep(plan.answers.now, plan.guarded, rungs)
+    session.study.begin_sweep(plan.answers.now, plan.guarded, (ladder.top.params, ladder.top.tokens))
     return plan
 
 

@@ -60,13 +60,12 @@ class Rung:
 
 @dataclass(frozen=True)
 class Ladder:
-    """`grid` is every rung up to `top`. The search starts on `top`, and may also use `lower` and `next`.
+    """`grid` is every rung up to `top`. The search starts on `top`, and may also use `next`.
 
     `shortened` means that the allowance could not keep the real run's tokens per parameter.
     """
 
     top: Rung
-    lower: Rung | None
     grid: tuple[Rung, ...]
     allowance: float
     is_real: bool = False
@@ -135,8 +134,5 @@ def choose_ladder(
             top, shortened = Rung.of(rungs[0].shape, tokens, recipe), True
 
     below = [rung for rung in rungs if rung.params < top.params]
-    cheap = [rung for rung in below if rung.flops * LOWER_RUNG_IS_CHEAPER <= top.flops or rung in done]
-    cheap = [rung for rung in cheap if first_round * (top.flops + rung.flops) <= allowance]
-    lower = None if top == real else max(cheap, key=lambda rung: (rung in done, rung), default=None)
     above = [rung for rung in rungs if rung.flops >= top.flops * LOWER_RUNG_IS_CHEAPER / 2 or rung == real != top]
-    return Ladder(top, lower, (*below, top), allowance, top == real, shortened, min(above, default=None))
+    return Ladder(top, (*below, top), allowance, top == real, shortened, min(above, default=None))

@@ -24,6 +24,8 @@ ANY_QUALITY = 3.0
 NOISY_COST = 0.03
 # The published cost's shape is off by this share of it, between one number of repeats and another.
 REPEAT_MISFIT = 0.2
+# Some trainers pay for repeats quite unlike the published runs. The doubt about both is multiplied by the likeliest.
+UNLIKE_PUBLISHED = {1.0: 0.9, 4.0: 0.08, 16.0: 0.02}
 # Arms of almost one yield, such as two ways to deduplicate, are still this far apart in x.
 NEAREST = 0.05
 # Sizes are read outwards from the anchor until they hold this many comparisons.
@@ -121,21 +123,29 @@ class Design:
         # Along the ladder, surprises add up as a random walk from the anchor.
         self.ladder = (np.outer(steps, steps) > 0) * np.minimum.outer(np.abs(steps), np.abs(steps))
         self.others = np.delete(np.eye(len(arms)), self.reference, axis=1)
+        self.unlike = 1.0
+        if (self.costs != self.seen[self.arm_of]).any():
+            self.unlike = max(UNLIKE_PUBLISHED, key=self._support)
+
+    def _support(self, unlike: float) -> float:
+        self.unlike = unlike
+        evidence = self.solve(NOISE**2 * self.walks, _NOISES, np.ones(len(_NOISES)))[0]
+        return float(np.log(UNLIKE_PUBLISHED[unlike]) + np.max(evidence + _LOG_PRIOR[:: len(SURPRISES)]))
 
     @property
     def noise_is_measured(self) -> bool:
         """Whether any comparison was made twice, be it on another seed or at another size."""
         return self.spare > 0 or len(self.values) > np.linalg.matrix_rank(self.weights @ self.features)
 
-    @cached_property
+    @property
     def features(self) -> Array:
         """What a unit of each arm's quality, and of the factor on repetition, adds to each cell."""
-        return np.column_stack([ANY_QUALITY * self.others[self.arm_of], REPEAT_SPREAD * self.costs])
+        return np.column_stack([ANY_QUALITY * self.others[self.arm_of], self.unlike * REPEAT_SPREAD * self.costs])
 
     def solve(self, surprises: Array, noise: Array, factor: Array) -> tuple[Array, Array, Array]:
         """For each noise and factor on `surprises`: the log evidence, and the features' mean and precision."""
         apart = surprises[np.ix_(self.arm_of, self.arm_of)] * self.ladder
-        apart = apart + np.diag((REPEAT_MISFIT * (self.costs - self.seen[self.arm_of])) ** 2)
+        apart = apart + np.diag((self.unlike * REPEAT_MISFIT * (self.costs - self.seen[self.arm_of])) ** 2)
         spread, turn = np.linalg.eigh(self.weights @ apart @ self.weights.T)
         values, features = turn.T @ (self.values - self.weights @ self.costs), turn.T @ self.weights @ self.features
         variance = noise[:, None] ** 2 + factor[:, None] ** 2 * np.maximum(spread, 0)
@@ -174,7 +184,8 @@ class Posterior:
         return np.asarray(usual / usual.sum())
 
     def _unscaled(self, features: Array) -> tuple[Array, Array]:
-        return ANY_QUALITY * features[..., :-1] @ self.design.others.T, 1 + REPEAT_SPREAD * features[..., -1:]
+        quality = ANY_QUALITY * features[..., :-1] @ self.design.others.T
+        return quality, 1 + self.design.unlike * REPEAT_SPREAD * features[..., -1:]
 
     def components(self) -> tuple[Array, Array, Array, Array]:
         """For each point of the grid: its chance, its factor on surprises, and the features' mean and covariance."""

@@ -84,3 +84,8 @@ def published_cost(repeats: ArrayLike) -> Array:
     extra = np.maximum(0.0, np.asarray(repeats, float) - 1)
     inside = np.clip(extra, _REPEATS[0], _REPEATS[-1])
     return np.asarray(np.exp(np.interp(np.log(inside), np.log(_REPEATS), _COSTS)) * extra / inside)
+
+
+def charged(loss: float, trained_epochs: float, real_epochs: float) -> float:
+    """A short run's loss, with the published cost of the passes that it skipped."""
+    return loss + abs(loss) * float(published_cost(real_epochs) - published_cost(trained_epochs))

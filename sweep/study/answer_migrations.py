@@ -48,7 +48,7 @@ def _map_from_trials(out: Path, storage: Path, sweep: Mapping[str, Any], old: Ma
         if rows[key]["status"] == "finished":
             metrics = {one.name: {one.metric: float(rows[key][one.name])} for one in evaluations}
             results.append(Result(trial, metrics, trial.rung.tokens, trial.unique_tokens))
-    ladder = Ladder(max(trial.rung for trial in trials if trial.role in DECIDING_ROLES), None, (), math.inf)
+    ladder = Ladder(max(trial.rung for trial in trials if trial.role in DECIDING_ROLES), (), math.inf)
     budget, objective = (
         BudgetSettings(**config["budget"]).resolve(),
         config.get("trainer", {}).get("objective", "causal"),

@@ -120,9 +120,9 @@ class Study:
             write_json(self.storage / "overlap" / f"{digest(one)}.json", one)
         return sorted(set(map(digest, sets)))
 
-    def begin_sweep(self, basis: Basis, sets: Sequence[Guarded], rungs: Sequence[tuple[int, int]]) -> None:
+    def begin_sweep(self, basis: Basis, sets: Sequence[Guarded], rung: tuple[int, int]) -> None:
         """Note what the coming trials rest on, and withdraw the last decision."""
-        trained = sorted({*rungs, *self.state.rungs.get(basis.question, ())})
+        trained = sorted({rung, *self.state.rungs.get(basis.question, ())})
         self._update(guarded=self._freeze(sets), rungs={**self.state.rungs, basis.question: trained})
         self.files.decision.unlink(missing_ok=True)
 

@@ -85,7 +85,9 @@ def test_finished_trials_are_reused_and_a_change_redoes_what_depends_on_it(runna
 
     wider = keepline.run(runnable, "filter.thresholds=[90%, 65%, 20%]", "sweep.seeds=4")
     assert len({job.key for job in launched}) == len(launched) > count
-    assert {result.key for result in first.results if result.trial.seed < 2} <= {result.key for result in wider.results}
+    assert {result.key for result in first.results if result.trial.seed == 0} <= {
+        result.key for result in wider.results
+    }
 
     count = len(launched)
     changed = keepline.run(runnable, "trainer.weight_decay=0.1")
@@ -100,7 +102,7 @@ def test_failed_trials_leave_no_decision_and_the_rest_are_kept(runnable, launche
 
     run_job = worker.run_job
     monkeypatch.setattr(worker, "run_job", flaky)
-    with pytest.raises(TrialsFailed, match="3 of 6 trials failed.*out of memory"):
+    with pytest.raises(TrialsFailed, match="3 of 3 trials failed.*out of memory"):
         keepline.run(runnable)
     assert not Path(runnable["out"], "decision.json").exists()
     monkeypatch.setattr(worker, "run_job", run_job)
@@ -218,7 +220,7 @@ def test_a_command_as_trainer_with_a_metric_of_its_own(runnable, launched, tmp_p
     assert (outcome.verdict, outcome.threshold) == ("tie", None)
 
 
-def test_backtest_scores_the_pick_and_four_rivals(runnable, launched):
+def test_backtest_scores_the_pick_and_its_rivals(runnable, launched):
     result = keepline.backtest(
         runnable, "filter={thresholds: [65%, 25%]}", "budget={params: 85k, tokens: 170k}", "sweep.flops=5e11"
     )
@@ -227,7 +229,7 @@ def test_backtest_scores_the_pick_and_four_rivals(runnable, launched):
         pd.read_csv(Path(runnable["out"], "backtest.csv")).query("role == 'backtest'"),
     )
     means = full.groupby("arm").speeches.mean()
-    assert len(table) == 5 and len(full) == 4 * 3 and not result.outcome.decision.is_real
+    assert len(table) == 6 and len(full) == 4 * 3 and not result.outcome.decision.is_real
     assert table.regret.tolist() == pytest.approx((means[table.pick] - means.min()).tolist())
     assert table.pick["copied 0.25"] == "tokens_per_char<=0.25"
     assert not set(full.seed) & set(result.outcome.trials.seed)
@@ -252,6 +254,6 @@ def test_a_folder_of_someone_elses_or_of_a_newer_format_is_refused(config):
 
 def test_one_seed_gives_no_interval_and_no_false_certainty(runnable, launched):
     outcome = keepline.run(runnable, "sweep={seeds: 1, flops: 3e10}")
-    assert (len(launched), outcome.verdict, outcome.threshold) == (3, "tie", None)
-    assert "too few seeds for an interval" in outcome.summary[1]
+    assert (len(launched), outcome.verdict, outcome.threshold) == (3, "unresolved", None)
+    assert outcome.decision.limited_by == "seeds"
     assert stored(runnable, "decision.json")["arms"][1]["low"] is None

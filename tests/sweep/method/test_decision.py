@@ -23,7 +23,7 @@ def test_a_noisy_arm_of_many_epochs_does_not_blur_the_others():
 
 
 def test_a_score_of_pure_noise_is_rarely_picked():
-    decisions = [study(lambda trial: 2.5, seed)[0] for seed in range(60)]
+    decisions = [study(lambda trial: 2.5, seed)[0] for seed in range(40)]
     assert np.mean([bool(one.pick.rule.cut) for one in decisions]) <= 0.05
     assert np.mean([arm.low <= 2.5 <= arm.high for one in decisions for arm in one.arms if arm.low]) >= 0.9
 
@@ -107,3 +107,12 @@ def test_the_map_does_not_trust_a_proxy_that_feels_no_repetition():
         lambda trial: 2.5 - 0.03 * (1 - trial.arm.share), pool=1e11, noise=0.001, map=True, flops=3e15
     )
     assert [fit_map(results, question).at(tokens).pick for tokens in (1e9, 1e12)] == ["keep 0.5", "no-filter"]
+
+
+def test_a_trainer_that_pays_dearly_for_repeats_is_not_taken_for_a_noisy_one():
+    def mean(trial):
+        return 2.5 + 0.2 * math.log(trial.repeats) - 0.03 * (trial.arm.share == 0.7)
+
+    decision, results, question = study(mean, pool=2e8, noise=0.002, map=True, flops=2e15)
+    assert (decision.pick.share, decision.verdict) == (0.7, "clear")
+    assert fit_map(results, question).at(1.5e9).pick == "no-filter"

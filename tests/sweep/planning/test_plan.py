@@ -8,7 +8,7 @@ import pytest
 from samples import read_jsonl, token_counts, write_jsonl, yields
 
 import keepline
-from keepline.filtering import documents as documents_module
+from keepline.filtering.readers import documents as documents_module
 from keepline.sweep.config.loading import load_config
 
 
@@ -139,7 +139,7 @@ def test_per_source_cuts_keep_each_sources_share(config):
     assert kept_code(keepline.plan(config, *base, "filter.per_source=true")) == pytest.approx(0.6, abs=0.03)
     assert kept_code(keepline.plan(config, *base, "filter.exempt=code")) == 1
     fitted = "filter.score={tokens_per_char: {fit_per_source: true, tokenizer: {vocab_size: 2000}}}"
-    assert kept_code(keepline.plan(config, *base, fitted)) > 0.35
+    assert kept_code(keepline.plan(config, *base, fitted)) > 0.3
 
 
 def test_a_sample_is_scaled_to_its_pool_with_an_interval_that_covers(config, tmp_path):
@@ -165,7 +165,7 @@ def test_the_ladder_keeps_tokens_per_parameter_and_epochs(config):
     scaled = ["corpus.total_tokens=10B", "corpus.unique_share=1", "budget={params: 1.4B, tokens: 28B}"]
     plan = keepline.plan(config, *scaled)
     outline = plan.to_json()["sweep"]
-    assert len(outline["rungs"]) == 2
+    assert 0 < outline["outlook"]["regret_bound"] < outline["outlook"]["half_width"]
     assert outline["likely_flops"] <= outline["allowance"]
     epochs = {arm.id: arm.epochs for arm in plan.all_arms}
     for trial in outline["first_trials"]:

@@ -18,7 +18,7 @@ from keepline.files import digest
 from keepline.filtering.readers.fingerprints import fingerprints
 from keepline.filtering.text import tokenizer_files
 from keepline.sweep.config.loading import load_config
-from keepline.sweep.execution import custom_trainer
+from keepline.sweep.config.trainer_code import own_trainer
 from keepline.workers import LocalWorkers
 
 
@@ -187,7 +187,7 @@ def test_code_that_imports_nothing_local_keeps_the_version_of_its_own_file(confi
     write(tmp_path, {"train.py": (code := "import json, numpy, keepline.filtering\n")})
     assert user_code.version(f"{tmp_path}/train.py:run") == digest("run", code.encode().hex())
     command = [sys.executable, str(tmp_path / "train.py")]
-    described = custom_trainer.describe(load_config(config | {"trainer": {"command": command}}))
+    described = own_trainer(load_config(config | {"trainer": {"command": command}}))
     assert described.version == digest(command, [code.encode().hex()])
 
 
@@ -214,7 +214,7 @@ def test_a_trainers_version_covers_its_local_modules(config, tmp_path, monkeypat
 
     def version(files):
         write(tmp_path, files)
-        return custom_trainer.describe(load_config(config | {"trainer": trainer})).version
+        return own_trainer(load_config(config | {"trainer": trainer})).version
 
     assert version({}) == version({"lab/unused.py": "X = 1"}) != version({"lab/model.py": "WIDTH = 2"})
 

@@ -44,7 +44,8 @@ def test_a_released_study_opens_whole_and_trains_nothing(name, launched, tmp_pat
         with pytest.raises(InputError, match="is for another"):
             keepline.export(config, change)
     for _ in range(2):
-        again = json.loads(json.dumps(keepline.run(config).decision.to_json()))
+        keepline.run(config)
+        again = json.loads((study / "decision.json").read_text())
         assert all(again[key] == decision[key] for key in ("id", "rule", "flops_spent")) and set(decision) < set(again)
         assert again["proxy_gain"]["value"] == pytest.approx(decision["gain"]["value"]) and again["gain"]
     assert not launched and runs() == logged and snapshot(study / "trials") == records

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from keepline.rules import Cut, Rule
-from keepline.sweep.commands.fit import FitSettings, fit_table
-from keepline.sweep.commands.runs_file import Run
+from keepline.sweep.commands.fit import fit_table
+from keepline.sweep.config.runs import FitSettings
+from keepline.sweep.history.runs import Run, Unused
 from keepline.sweep.method.arms import NO_FILTER, Arm
 from keepline.sweep.method.budget import Budget
 from keepline.sweep.method.copies import Copies
@@ -57,7 +58,7 @@ class Published(Case):
     settings: FitSettings
 
     def fit(self, step):
-        return fit_table(self.runs, self.settings, self.family, step)
+        return fit_table(self.runs, self.settings, Unused(), step)
 
     def forecast(self, step):
         fitted = self.fit(step)

@@ -1,9 +1,13 @@
 """A trainer of your own: a Llama model under the transformers Trainer.
 
 In a config:  trainer: {function: examples/transformers_trainer.py:train}
+For a trial that waits in a folder, wherever that has been copied:  python transformers_trainer.py FOLDER
 """
 
+import json
 import math
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,8 +15,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer
 
 
 class Windows(torch.utils.data.Dataset):
-    def __init__(self, token_file: str, length: int) -> None:
-        self.windows = np.memmap(token_file, "<u2", "r").reshape(-1, length)
+    def __init__(self, token_file: str, dtype: str, length: int) -> None:
+        self.windows = np.memmap(token_file, dtype, "r").reshape(-1, length)
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -30,8 +34,8 @@ class InOrder(Trainer):
 
 
 @torch.inference_mode()
-def bits_per_byte(model: LlamaForCausalLM, evaluation: dict, length: int, end_token: int) -> float:
-    targets = torch.from_numpy(np.fromfile(evaluation["token_file"], "<u2").astype(np.int64))
+def bits_per_byte(model: LlamaForCausalLM, evaluation: dict, dtype: str, length: int, end_token: int) -> float:
+    targets = torch.from_numpy(np.fromfile(evaluation["token_file"], dtype).astype(np.int64))
     targets = torch.cat([targets, targets.new_full((-len(targets) % length,), end_token)]).to(model.device)
     inputs, nats = targets.roll(1).view(-1, length), 0.0
     for shown, wanted in zip(inputs.split(16), targets.view(-1, length).split(16), strict=True):
@@ -44,7 +48,7 @@ def bits_per_byte(model: LlamaForCausalLM, evaluation: dict, length: int, end_to
 
 def train(trial: dict) -> dict[str, float]:
     set_seed(trial["seed"])
-    length, width = trial["sequence_length"], trial["width"]
+    length, width, dtype = trial["sequence_length"], trial["width"], trial["token_dtype"]
     size = LlamaConfig(
         vocab_size=trial["vocab_size"],
         hidden_size=width,
@@ -71,11 +75,19 @@ def train(trial: dict) -> dict[str, float]:
         disable_tqdm=True,
         dataloader_pin_memory=torch.cuda.is_available(),
     )
-    trainer = InOrder(LlamaForCausalLM(size), settings, train_dataset=Windows(trial["token_file"], length))
+    trainer = InOrder(LlamaForCausalLM(size), settings, train_dataset=Windows(trial["token_file"], dtype, length))
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     metrics = {
-        name: bits_per_byte(trainer.model.eval(), one, length, trial["end_token"])
+        name: bits_per_byte(trainer.model.eval(), one, dtype, length, trial["end_token"])
         for name, one in trial["evaluations"].items()
     }
     return metrics | {"tokens_trained": trainer.state.global_step * trial["batch_tokens"]}
+
+
+if __name__ == "__main__":
+    here = Path(sys.argv[1])
+    waiting = json.loads((here / "trial.json").read_text()) | {"folder": str(here)}
+    for part in (waiting, *waiting["evaluations"].values()):
+        part["token_file"] = str(here / Path(part["token_file"]).name)
+    print(json.dumps(train(waiting)))

@@ -65,14 +65,14 @@ def bigram_trainer(trial):
         with open(log, "a") as file:
             text = zlib.crc32(Path(trial["token_file"]).read_bytes())
             file.write(f"{trial['seed']}-{text} {os.environ.get('NODE_NAME', '')}\n")
-    tokens, size = np.fromfile(trial["token_file"], "<u2"), trial["vocab_size"]
+    tokens, size = np.fromfile(trial["token_file"], trial["token_dtype"]), trial["vocab_size"]
     counts = np.full((size, size), 0.02)
     np.add.at(counts, (tokens[:-1], tokens[1:]), 1)
     bits = -np.log2(counts / counts.sum(axis=1, keepdims=True))
     metrics = {"tokens_trained": len(tokens)}
     for name, evaluation in trial["evaluations"].items():
         if "token_file" in evaluation:
-            held = np.fromfile(evaluation["token_file"], "<u2")
+            held = np.fromfile(evaluation["token_file"], trial["token_dtype"])
             metrics[name] = bits[held[:-1], held[1:]].sum() / evaluation["bytes"]
         else:
             metrics[name] = len(np.unique(tokens)) / size

@@ -29,12 +29,13 @@ def arm_of(share, pool=1e13, budget=BUDGET):
 class SimulatedRunner:
     """`mean(trial)` is the truth."""
 
-    def __init__(self, mean, pool, seed, refine=False, noise=OWN_NOISE, budget=BUDGET):
-        self.budget = budget
+    def __init__(self, mean, pool, seed, refine=False, noise=OWN_NOISE, budget=BUDGET, rounds=None):
+        self.budget, self.rounds = budget, [] if rounds is None else rounds
         self.mean, self.pool, self.seed, self.refine, self.noise = mean, pool, seed, refine, noise
         self.generator = np.random.default_rng(seed)
 
     def train(self, trials):
+        self.rounds.append(trials)
         results = []
         for trial in trials:
             luck = np.random.default_rng([self.seed, trial.seed, trial.rung.params]).normal(0, SHARED_NOISE)
@@ -55,11 +56,20 @@ class SimulatedRunner:
 
 
 def study(
-    mean, seed=0, pool=1e13, shares=(1, 0.85, 0.7, 0.5, 0.3), refine=False, noise=OWN_NOISE, budget=BUDGET, **settings
+    mean,
+    seed=0,
+    pool=1e13,
+    shares=(1, 0.85, 0.7, 0.5, 0.3),
+    refine=False,
+    noise=OWN_NOISE,
+    budget=BUDGET,
+    rounds=None,
+    **settings,
 ):
     sweep = SweepSettings.model_validate({"map": False, "flops": ALLOWANCE} | settings)
     arms = [arm_of(share, pool, budget) for share in shares]
     ladder = choose_ladder(budget, len(arms), sweep, Recipe(), GRID, 0)
     question = Question(SUITE, ladder, budget, tolerance=sweep.tolerance)
-    results = Search(arms, question, sweep, SimulatedRunner(mean, pool, seed, refine, noise, budget)).run()
+    runner = SimulatedRunner(mean, pool, seed, refine, noise, budget, rounds)
+    results = Search(arms, question, sweep, runner, few_rounds=rounds is not None).run()
     return decide(results, question), results, question

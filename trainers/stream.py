@@ -13,24 +13,30 @@ from numpy.typing import NDArray
 
 SPAN_CONTEXTS = 4  # chosen: long enough that most windows lie within one span
 
+Tokens = NDArray[np.unsignedinteger]
 Keys = NDArray[np.uint64]
 Positions = NDArray[np.int64]
+
+
+def token_dtype(end_token: int) -> np.dtype[np.unsignedinteger]:
+    """The end token is the last of its vocabulary."""
+    return np.dtype("<u2" if end_token < 2**16 else "<u4")
 
 
 @dataclass(frozen=True)
 class StagedText:
     """Tokenised documents. Near-duplicates share a `family`, so a small draw keeps them together."""
 
-    tokens: NDArray[np.uint16]
+    tokens: Tokens
     starts: Positions
     lengths: Positions
     keys: Keys
     families: Keys
 
     @classmethod
-    def open(cls, folder: Path) -> "StagedText":
+    def open(cls, folder: Path, end_token: int = 0) -> "StagedText":
         with np.load(folder / "documents.npz") as index:
-            return cls(np.memmap(folder / "tokens.bin", dtype="<u2", mode="r"), **index)
+            return cls(np.memmap(folder / "tokens.bin", dtype=token_dtype(end_token), mode="r"), **index)
 
 
 def _mix(keys: Keys, salt: int | NDArray[np.integer]) -> Keys:
@@ -78,7 +84,7 @@ class Stream:
         self._order = np.argsort(_mix(self._keys, epoch))
         self._ends = np.cumsum(self._lengths[self._order])
 
-    def pieces(self, offset: int, count: int) -> Iterator[NDArray[np.uint16]]:
+    def pieces(self, offset: int, count: int) -> Iterator[Tokens]:
         stop = offset + count
         while offset < stop:
             epoch, within = divmod(offset, self.unique_tokens)
@@ -103,9 +109,9 @@ class Feed:
     def tokens(self) -> int:
         return sum(tokens for _, tokens in self.phases)
 
-    def read(self, offset: int, count: int) -> NDArray[np.uint16]:
+    def read(self, offset: int, count: int) -> Tokens:
         """Tokens `offset` to `offset + count` of the run. Any step can be read first, so a run can resume."""
-        pieces: list[NDArray[np.uint16]] = []
+        pieces: list[Tokens] = []
         for stream, tokens in self.phases:
             start, stop = max(offset, 0), min(offset + count, tokens)
             pieces.extend(stream.pieces(start, stop - start))

@@ -14,7 +14,7 @@ Metrics = dict[str, float]
 class TextTask:
     """Held-out text end to end. End tokens separate its documents and are not scored."""
 
-    tokens: NDArray[np.uint16]
+    tokens: NDArray[np.unsignedinteger]
     text_bytes: int
 
 

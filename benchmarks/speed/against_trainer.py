@@ -33,9 +33,8 @@ def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
 
     config = {"out": work, "corpus": {"path": data / "web" / "c4.jsonl.gz"}, "budget": {"flops": 1e12}}
     scored = keepline.plan(config, "audit.documents=0", "tokenizer.vocab_size=4096").scored
-    order = StagingOrder(
-        Rule(dedup="none"), Tier.KEPT, 1, shrink(scored.tokenizer, shape.vocab - 2), shape.end_token, work / "pool"
-    )
+    tokenizer, end = shrink(scored.tokenizer, shape.vocab - 2), shape.end_token
+    order = StagingOrder(Rule(dedup="none"), Tier.KEPT, 1, tokenizer, end, np.dtype("<u2"), work / "pool")
     stage(LocalWorkers(), scored.shard_tables, [order])
     news = load_evaluation("news", EvalSettings(path=str(data / "eval" / "bbc_news.jsonl.gz")))
     texts = [item["text"] for item in news.items[:100]]

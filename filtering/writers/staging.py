@@ -24,13 +24,14 @@ _STAGING_SALT = 7919
 
 @dataclass(frozen=True)
 class StagingOrder:
-    """`folder` gets `tokens.bin` (uint16, `end_token` after each document) and `documents.npz`, which indexes it."""
+    """`folder` gets `tokens.bin` (`dtype`, `end_token` after each document) and `documents.npz`, which indexes it."""
 
     rule: Rule
     tier: Tier
     share: float
     tokenizer: str
     end_token: int
+    dtype: np.dtype[np.unsignedinteger]
     folder: Path
 
     @property
@@ -82,7 +83,7 @@ def _stage_split(orders: Sequence[StagingOrder], table: ShardTable, shard_split:
                 form = (order.tokenizer, order.rule.dedup == "substring" and table.duplicates[repr(order.rule)])
                 if form not in encoded:
                     texts = texts_after_dedup(batch, indices.tolist(), columns, order.rule)
-                    encoded[form] = load_encoder(order.tokenizer).encode_ended(texts, order.end_token, "<u2")
+                    encoded[form] = load_encoder(order.tokenizer).encode_ended(texts, order.end_token, order.dtype)
                 ids, sizes = encoded[form]
                 file.write(ids[np.repeat(mask[rows], sizes)])
                 counts.append(sizes[mask[rows]])
@@ -111,7 +112,7 @@ def _merge(names: Sequence[str], order: StagingOrder) -> None:
 def _is_staged(order: StagingOrder) -> bool:
     tokens = order.folder / "tokens.bin"
     whole = order.index.exists() and tokens.exists()
-    return whole and tokens.stat().st_size == 2 * read_arrays(order.index)["lengths"].sum()
+    return whole and tokens.stat().st_size == order.dtype.itemsize * read_arrays(order.index)["lengths"].sum()
 
 
 def stage(workers: Workers, shard_tables: Sequence[ShardTable], orders: Sequence[StagingOrder]) -> None:

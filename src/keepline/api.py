@@ -6,10 +6,13 @@ Imports wait until a function is called, which keeps `import keepline` and `keep
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from keepline.sweep.commands.backtest import Backtest
     from keepline.sweep.commands.export import Export
     from keepline.sweep.commands.fit import Fit
@@ -38,6 +41,14 @@ def run(config: Source, *overrides: str) -> Outcome:
     return in_session(run_study, config, overrides)
 
 
+def resubmit(config: Source, *overrides: str, trials: Sequence[str]) -> None:
+    """Run `trainer.submit` again for waiting trials whose jobs were lost. They are named as their folders are."""
+    from keepline.sweep.commands.resubmit import resubmit_trials
+    from keepline.sweep.commands.session import in_session
+
+    in_session(lambda session: resubmit_trials(trials, session), config, overrides)
+
+
 def backtest(config: Source, *overrides: str) -> Backtest:
     """Run the study, then train every candidate at the full budget to see how good the pick was."""
     from keepline.sweep.commands.backtest import backtest_study
@@ -62,12 +73,13 @@ def budget_map(config: Source, *overrides: str) -> BudgetMap:
     return in_session(stored_map, config, overrides)
 
 
-def fit(runs: PathLike, *overrides: str) -> Fit:
-    """Put a CSV of runs made elsewhere through the same fit and decision."""
-    from keepline.sweep.commands.fit import FitSettings, fit_runs
+def fit(runs: PathLike | pd.DataFrame, *overrides: str) -> Fit:
+    """Decide from runs made elsewhere: a CSV file, `mlflow:` and an experiment's name, or a data frame."""
+    from keepline.sweep.commands.fit import fit_runs
     from keepline.sweep.config.loading import overridden, validated
+    from keepline.sweep.config.runs import FitSettings
 
-    return fit_runs(os.fspath(runs), validated(FitSettings, overridden({}, overrides), os.getcwd(), "fit"))
+    return fit_runs(runs, validated(FitSettings, overridden({}, overrides), os.getcwd(), "fit"))
 
 
 def init(path: PathLike, output: PathLike = "keepline.yaml", target: PathLike | None = None) -> InitResult:

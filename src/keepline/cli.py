@@ -1,4 +1,4 @@
-"""The command line. It exits 1 when trials or the machine fail, 2 for a mistake in the input, 130 if interrupted."""
+"""The command line. docs/config.md lists its exit statuses."""
 
 import argparse
 import logging
@@ -6,11 +6,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from keepline.errors import InputError, TrialsFailed, printable, redact
+from keepline.errors import InputError, TrialsFailed, TrialsPending, printable, redact
 
 WITH_CONFIG = {
     "plan": "score the corpus and show each threshold's yield, epochs and cost; trains nothing",
     "run": "plan, train the ablations, decide and report; run again, it resumes",
+    "resubmit": "run trainer.submit again for waiting trials, named after the config, whose jobs were lost",
     "map": "show a finished study's best threshold at other budgets; trains nothing",
     "backtest": "train every candidate at the full budget and report how good the pick was",
     "export": "write the corpus in tiers at the chosen threshold",
@@ -31,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a ready config")
         if name == "fit":
             command.add_argument(
-                "runs", metavar="RUNS.csv", help="threshold or yield, params, tokens, unique_tokens, a metric"
+                "runs", metavar="RUNS", help="a CSV file with a row for each run, or mlflow:EXPERIMENT"
             )
         if overrides:
             command.add_argument("overrides", nargs="*", default=[], metavar="dotted.key=value", help=overrides)
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in WITH_CONFIG.items():
         command = add(name, summary)
     command.add_argument("--port", type=int, default=5000, help="default: %(default)s")
-    add("fit", "decide from a CSV of runs made elsewhere", "metric, higher_is_better, pool_tokens, budget.*")
+    add("fit", "decide from runs that you already have", "metric, higher_is_better, columns.*, budget.* and more")
     return parser
 
 
@@ -79,6 +80,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(getattr(printing, arguments.command)(arguments) or 0)
     except InputError as error:
         return _fail(str(error), 2)
+    except TrialsPending as error:
+        return _fail(str(error), 3)
     except TrialsFailed as error:
         return _fail(str(error), 1)
     except (OSError, MemoryError) as error:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,3 +43,16 @@ class Damaged(InputError):
 
 class TrialsFailed(Exception):
     """Some trials did not finish. The finished ones are kept, and no decision is made without the rest."""
+
+
+class TrialsPending(Exception):
+    """Trials that are trained elsewhere have not come back. `waiting` says of each one's folder what it lacks."""
+
+    def __init__(self, waiting: Mapping[Path, str]) -> None:
+        super().__init__(waiting)
+        self.waiting = waiting
+
+    def __str__(self) -> str:
+        lines = [f"  {folder}: {reason}" for folder, reason in self.waiting.items()]
+        count = f"{len(lines)} trial{'s' * (len(lines) > 1)}"
+        return "\n".join([f"waiting for {count}. Run the same command again once each has its result.json.", *lines])

@@ -33,8 +33,8 @@ def _show_outcome(config: Config, outcome: Outcome) -> int:
     if outcome.budget_map:
         show_map(outcome.budget_map)
     show_decision(outcome.decision)
-    say([f"Report: {Files.under(config.out).report}"])
-    say(outcome.summary)
+    say(outcome.remarks)
+    say([*outcome.answer, f"Report: {Files.under(config.out).report}"])
     return int(outcome.decision.diverged > 0)
 
 
@@ -68,6 +68,11 @@ def plan(arguments: Namespace) -> None:
 
 def run(arguments: Namespace) -> int:
     return _show_outcome(config := _config(arguments), api.run(config))
+
+
+def resubmit(arguments: Namespace) -> None:
+    overrides = [word for word in arguments.overrides if "=" in word]
+    api.resubmit(arguments.config, *overrides, trials=[word for word in arguments.overrides if "=" not in word])
 
 
 def map(arguments: Namespace) -> None:
@@ -110,7 +115,8 @@ def fit(arguments: Namespace) -> None:
     result = api.fit(arguments.runs, *arguments.overrides)
     show_map(result.budget_map)
     show_decision(result.decision)
-    say(result.summary)
+    say(result.remarks)
+    say([*result.answer, f"Report: {result.report}"])
 
 
 def ui(arguments: Namespace) -> None:

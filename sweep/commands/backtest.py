@@ -8,7 +8,7 @@ from keepline.errors import InputError, TrialsFailed
 from keepline.files import write_json
 from keepline.filtering.scorers.ratio import Ratio
 from keepline.quantities import short
-from keepline.sweep.commands.outcome import Outcome, conclude
+from keepline.sweep.commands.outcome import Outcome, asked, conclude
 from keepline.sweep.commands.run import run_study
 from keepline.sweep.commands.session import Session
 from keepline.sweep.config.settings import Config
@@ -22,7 +22,7 @@ from keepline.sweep.method.step import charged
 from keepline.sweep.method.suite import Suite, compare
 from keepline.sweep.method.trials import BACKTEST_SEEDS, Result, Trial, trials_of
 from keepline.sweep.planning.candidates import Candidates
-from keepline.sweep.planning.plan import Plan, question_of
+from keepline.sweep.planning.plan import Plan
 from keepline.sweep.planning.targets import fair_targets
 from keepline.sweep.study.basis import SEARCH
 from keepline.sweep.study.tabular import frame, trial_rows, write_csv
@@ -83,9 +83,9 @@ def _outcome(session: Session, plan: Plan, candidates: Candidates) -> Outcome:
     judged = [one for one in plan.evaluations if one.key in sweep.evaluations]
     evaluations, notes = fair_targets(session.workspace, judged, plan.scored, sweep.removed)
     runner = StudyRunner(config, session.workspace, candidates, evaluations, session.launcher, Progress(0))
-    question = question_of(config, evaluations, plan.outline.ladder)
+    question, about_runs = asked(config, plan, evaluations)
     plan = replace(plan, all_arms=candidates.joined(plan.all_arms, sweep.arms))
-    return conclude(config, plan, runner.train(sweep.trials, sweep.keys), question, notes)
+    return conclude(config, plan, runner.train(sweep.trials, sweep.keys), question, about_runs + notes)
 
 
 def _judge(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from keepline.errors import InputError, log
 from keepline.files import digest
-from keepline.sweep.commands.outcome import Outcome, conclude, record
+from keepline.sweep.commands.outcome import Outcome, asked, conclude, record
 from keepline.sweep.commands.session import Session
 from keepline.sweep.config.settings import Config
 from keepline.sweep.execution.progress import Progress
@@ -14,7 +14,7 @@ from keepline.sweep.method.ladder import Ladder
 from keepline.sweep.method.search import Search
 from keepline.sweep.method.trials import Result
 from keepline.sweep.planning.candidates import Candidates
-from keepline.sweep.planning.plan import Outline, Plan, question_of
+from keepline.sweep.planning.plan import Outline, Plan
 from keepline.sweep.planning.targets import fair_targets
 from keepline.sweep.reporting.tracking import Tracker
 from keepline.sweep.study.records import SweepRecord
@@ -63,7 +63,8 @@ def run_study(session: Session) -> Outcome:
     earlier = _earlier_sweep(config, plan)
     removed = earlier.removed if earlier else list(map(digest, plan.guarded))
     evaluations, notes = fair_targets(workspace, plan.evaluations, plan.scored, removed)
-    question, tracker = question_of(config, evaluations, outline.ladder), Tracker(config, study, plan, evaluations)
+    question, about_runs = asked(config, plan, evaluations)
+    tracker = Tracker(config, study, plan, evaluations, candidates.open_threshold)
 
     def after_round(results: Sequence[Result]) -> None:
         write_csv(study.files.trials, trial_rows(results, evaluations))
@@ -76,9 +77,9 @@ def run_study(session: Session) -> Outcome:
     notes += [f"{name} was not tried: it {reason}." for name, reason in unfed.items()]
     session.publish(plan, candidates)
     with tracker:
-        search = Search(plan.trainable, question, config.sweep, runner)
+        search = Search(plan.trainable, question, config.sweep, runner, few_rounds=config.trainer.is_custom)
         results = runner.train(earlier.trials, earlier.keys) if earlier else search.run()
-        outcome = conclude(config, plan, results, question, notes)
+        outcome = conclude(config, plan, results, question, about_runs + notes)
         plan = replace(
             plan,
             answers=record(config, study, outcome, question.suite, removed),

@@ -10,6 +10,7 @@ from keepline.files import discard_damaged, write_json, write_text
 from keepline.filtering.workspace import Workspace
 from keepline.sweep.config.loading import Source, load_config
 from keepline.sweep.config.settings import Config
+from keepline.sweep.execution.elsewhere import Elsewhere
 from keepline.sweep.execution.jobs import Launcher
 from keepline.sweep.execution.ray_backend import RayBackend
 from keepline.sweep.planning.audit import audit_arms
@@ -41,10 +42,14 @@ class Session:
         arms = candidates.joined(plan.all_arms, plan.answers.arms)
         audit = audit_arms(config.audit, self.workspace, tally, arms, decision.id if decision else None)
         plan = replace(plan, all_arms=arms, audit=audit)
-        charts = report.draw(plan, {one.label: tally.distribution(one, tally.base)[""] for one in config.filter.swept})
+        found = report.Findings.of(plan)
+        charts = report.draw(found, {one.label: tally.distribution(one, tally.base)[""] for one in config.filter.swept})
+        origin = (
+            plan.answers.last_sweep.origin if plan.answers.last_sweep and decision else report.origin_of(config.given)
+        )
         write_json(files.plan, plan.to_json())
         write_csv(files.audit, audit.rows()) if audit else files.audit.unlink(missing_ok=True)
-        write_text(files.report, report.page(config, plan, charts))
+        write_text(files.report, report.page(self.study.out.name, found, charts, origin, config, plan))
         return plan, charts
 
 
@@ -53,9 +58,10 @@ def in_session(command: Callable[[Session], Value], source: Source, overrides: S
     config, dropped = load_config(source, overrides), set[Path]()
     with locked_study(config) as study, RayBackend(config.ray, study.storage) as ray:
         workspace = Workspace(study.storage, ray if config.ray.address else LocalWorkers())
+        waits = Elsewhere(study.files.pending, config.trainer.submit, config.base)
         while True:
             try:
-                return command(Session(config, study, workspace, ray))
+                return command(Session(config, study, workspace, waits if config.trainer.is_elsewhere else ray))
             except Damaged as error:
                 if error.path in dropped or not study.is_cache(error.path):
                     raise

@@ -9,7 +9,7 @@ import time
 
 from keepline.errors import InputError, log
 from keepline.sweep.config.settings import Config
-from keepline.sweep.reporting.tracking import ui_command
+from keepline.sweep.reporting.mlflow_store import ui_command
 
 
 def _is_listening(port: int) -> bool:
@@ -18,7 +18,7 @@ def _is_listening(port: int) -> bool:
 
 
 def serve(config: Config, port: int) -> None:
-    command, settings, page = ui_command(config, port)
+    command, settings, pages = ui_command(config, port)
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except (OSError, OverflowError) as error:
@@ -34,7 +34,8 @@ def serve(config: Config, port: int) -> None:
             while server.poll() is None and not _is_listening(port):
                 time.sleep(0.2)
             if server.poll() is None:
-                log.info("Open http://127.0.0.1:%d/%s (Ctrl-C stops it)", port, page)
+                links = (f"{shown}: http://127.0.0.1:{port}/{page}" for shown, page in pages.items())
+                log.info("%s\nCtrl-C stops it.", "\n".join(links))
             if server.wait():
                 output.seek(0)
                 raise OSError(f"MLflow's server stopped: {output.read()[-500:].strip()}")

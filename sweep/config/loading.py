@@ -164,9 +164,11 @@ def _without_credentials(value: Any) -> Any:
 def public(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings as they may be recorded: a URL's place alone, a command's program alone, and no server's address."""
     shown: dict[str, Any] = _without_credentials(dict(settings))
-    if command := shown.get("trainer", {}).get("command"):
-        shown["trainer"]["command"] = [program_name(command), "..."]
-    shown.get("mlflow", {}).pop("uri", None)
+    for key in ("command", "submit"):
+        if command := shown.get("trainer", {}).get(key):
+            shown["trainer"][key] = [program_name(command), "..."]
+    for section in ("mlflow", "runs"):
+        (shown.get(section) or {}).pop("uri", None)
     shown.get("ray", {}).pop("address", None)
     return shown
 

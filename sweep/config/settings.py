@@ -24,6 +24,7 @@ from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSe
 from keepline.filtering.writers.token_files import TOKEN_FORMATS
 from keepline.quantities import Quantity, Share
 from keepline.settings import Location, Locations, Settings, as_list, lowered, shorthand
+from keepline.sweep.config.runs import JoinedRuns, Names
 from keepline.sweep.config.thresholds import OneThreshold, Thresholds, ThresholdsOrAuto
 from keepline.sweep.method.budget import BudgetSettings
 from keepline.sweep.method.ladder import SweepSettings
@@ -38,7 +39,6 @@ TRIAL_COLUMNS = {
 
 Dedup = Annotated[Literal["none", "exact", "near", "substring"], BeforeValidator(lowered)]
 Direction = Annotated[Literal["below", "above"], BeforeValidator(lowered)]
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [str(name) for name in as_list(value)])]
 
 
 def _scorer(value: Any, info: ValidationInfo) -> Scorer:
@@ -186,6 +186,8 @@ class TrainerSettings(Settings):
     keep_models: bool = True
     function: FunctionName | None = None
     command: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    elsewhere: bool = False
+    submit: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -195,13 +197,17 @@ class TrainerSettings(Settings):
         )
 
     @property
+    def is_elsewhere(self) -> bool:
+        return self.elsewhere or bool(self.submit)
+
+    @property
     def is_custom(self) -> bool:
-        return bool(self.function or self.command)
+        return bool(self.function or self.command or self.is_elsewhere)
 
     @model_validator(mode="after")
     def _one_trainer(self) -> Self:
-        if self.function and self.command:
-            raise ValueError("give function or command, not both")
+        if bool(self.function) + bool(self.command) + self.is_elsewhere > 1:
+            raise ValueError("give one of function, command, and elsewhere or submit")
         return self
 
 
@@ -256,6 +262,7 @@ class Config(Settings):
     sweep: SweepSettings = Field(default_factory=SweepSettings)
     ray: RaySettings = Field(default_factory=RaySettings)
     mlflow: MlflowSettings = Field(default_factory=MlflowSettings)
+    runs: Annotated[JoinedRuns, shorthand("path")] | None = None
     audit: AuditSettings = Field(default_factory=AuditSettings)
     export: ExportSettings = Field(default_factory=ExportSettings)
 
@@ -276,7 +283,7 @@ class Config(Settings):
             if name in TRIAL_COLUMNS:
                 raise ValueError(f"eval.{name}: that name is a column of trials.csv; choose another")
             if evaluation.kind == "reported" and not self.trainer.is_custom:
-                raise ValueError(f"eval.{name}: a reported metric comes from trainer.function or trainer.command")
+                raise ValueError(f"eval.{name}: a reported metric comes from a trainer of your own")
         weights = [evaluation.weight for evaluation in self.eval.values() if evaluation.weight is not None]
         if weights and not any(weights) and len(weights) == len(self.eval):
             raise ValueError("every eval weight is 0; at least one evaluation must decide")

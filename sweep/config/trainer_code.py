@@ -65,7 +65,7 @@ def own_trainer(config: Config) -> CustomTrainer | None:
     if trainer.function:
         return CustomTrainer(trainer.function, None, user_code.version(trainer.function), config.base)
     if not trainer.command:
-        return None
+        return CustomTrainer(None, None, "elsewhere", config.base) if trainer.is_elsewhere else None
     files = [Path(config.base, word) for word in trainer.command if word.endswith(SCRIPT_SUFFIXES)]
     scripts = [file.read_bytes().hex() for file in files if os.path.isfile(file)]
     modules = [module for module in python_modules(trainer.command, Path(config.base)) if module[1] not in files]

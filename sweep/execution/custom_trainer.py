@@ -7,25 +7,25 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from keepline import user_code
 from keepline.errors import InputError
 from keepline.files import atomic_file, fetched, remove, staged_folder, to_path, write_json
-from keepline.sweep.config.trainer_code import CustomTrainer, masker, program_name
+from keepline.sweep.config.trainer_code import masker, program_name
 from keepline.sweep.execution.evaluation_tasks import task_of
 from keepline.sweep.execution.jobs import Job
 from keepline.sweep.study.trial_store import TrialRecord
-from keepline.trainers.stream import Feed
+from keepline.trainers.stream import Feed, token_dtype
 from keepline.trainers.tasks import TextTask
 
 WRITE_TOKENS = 1 << 22
 
 
-def _write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[str, Any]:
+def write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[str, Any]:
     def local(file: Path) -> str:
         return str(stack.enter_context(fetched(file)))
 
@@ -41,6 +41,7 @@ def _write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[
     shape, recipe = job.shape, job.recipe
     return {
         "token_file": str(folder / "tokens.bin"),
+        "token_dtype": token_dtype(shape.end_token).str,
         "tokens": feed.tokens,
         "seed": job.seed,
         "params": shape.params,
@@ -58,78 +59,92 @@ def _write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[
     }
 
 
-def _execute(words: Sequence[str], trainer: CustomTrainer, log: Path) -> tuple[int, bytes]:
-    """The exit status and the output. Messages reach the log as they come, without the command's arguments."""
-    mask = masker(trainer.command or ())
-    with (
-        staged_folder(log.parent) as folder,
-        (folder / log.name).open("wb", 0) as errors,
-        tempfile.TemporaryFile() as output,
-    ):
-        try:
-            process = subprocess.Popen(
-                words, cwd=trainer.folder or None, stdout=output, stderr=subprocess.PIPE, stdin=subprocess.DEVNULL
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"trainer.command cannot start {program_name(words)} ({getattr(error, 'strerror', error)}); "
-                "list the program first, then each argument by itself"
-            ) from None
-        with process:
-            try:
-                for line in process.stderr or ():
-                    errors.write(os.fsencode(mask(os.fsdecode(line))))
-                process.wait()
-            except BaseException:
-                process.kill()
-                raise
-        output.seek(0)
-        return process.returncode, output.read()
+def remove_tokens(folder: Path) -> None:
+    for file in (folder / "tokens.bin", *folder.glob("eval-*.bin")):
+        file.unlink(missing_ok=True)
 
 
-def _run_command(trainer: CustomTrainer, trial: dict[str, Any], log: Path) -> Any:
-    """No shell is involved. The metrics are the last line of output that is a JSON object."""
-    values = trial | {"trial": str(Path(trial["folder"], "trial.json"))}
-    write_json(Path(values["trial"]), trial)
-    words = [
-        re.sub(r"\{(\w+)\}", lambda name: str(values.get(name[1], name[0])), word) for word in trainer.command or ()
-    ]
-    status, output = _execute(words, trainer, log)
-    if status:
-        raise InputError(f"trainer.command exited with status {status}; its messages are in {log}")
-    for line in reversed(output.splitlines()):
+def filled(command: Sequence[str], trial: Mapping[str, Any]) -> list[str]:
+    """With the trial's values in place of their names in braces."""
+    values = {**trial, "trial": str(Path(trial["folder"], "trial.json"))}
+    return [re.sub(r"\{(\w+)\}", lambda name: str(values.get(name[1], name[0])), word) for word in command]
+
+
+def start(words: Sequence[str], folder: str, **streams: Any) -> subprocess.Popen[bytes]:
+    """No shell is involved."""
+    try:
+        return subprocess.Popen(words, cwd=folder or None, stdin=subprocess.DEVNULL, **streams)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"the trainer's command cannot start {program_name(words)} ({getattr(error, 'strerror', error)}); "
+            "list the program first, then each argument by itself"
+        ) from None
+
+
+def logged(process: subprocess.Popen[bytes], messages: IO[bytes] | None, command: Sequence[str], log: Path) -> int:
+    """The exit status. Messages reach the log as they come, without the command's arguments."""
+    mask = masker(command)
+    with process, staged_folder(log.parent) as folder, (folder / log.name).open("wb", 0) as file:
         try:
-            if isinstance(metrics := json.loads(line), dict):
+            for line in messages or ():
+                file.write(os.fsencode(mask(os.fsdecode(line))))
+            return process.wait()
+        except BaseException:
+            process.kill()
+            raise
+
+
+def metrics_in(output: bytes) -> dict[str, Any] | None:
+    """The whole output if that is a JSON object, or else the last line that is one."""
+    for text in (output, *reversed(output.splitlines())):
+        with suppress(ValueError, RecursionError):
+            if isinstance(metrics := json.loads(text), dict):
                 return metrics
-        except ValueError:
-            continue
-    raise InputError('trainer.command printed no metrics; end with a line like {"news": 1.23}')
+    return None
 
 
-def run(job: Job, feed: Feed) -> TrialRecord:
-    """The trial's record. A metric that is not finite means that the trial diverged."""
+def _run_command(command: Sequence[str], folder: str, trial: dict[str, Any], log: Path) -> dict[str, Any]:
+    write_json(Path(trial["folder"], "trial.json"), trial)
+    with tempfile.TemporaryFile() as output:
+        process = start(filled(command, trial), folder, stdout=output, stderr=subprocess.PIPE)
+        if status := logged(process, process.stderr, command, log):
+            raise InputError(f"trainer.command exited with status {status}; its messages are in {log}")
+        output.seek(0)
+        if (metrics := metrics_in(output.read())) is None:
+            raise InputError(
+                'trainer.command printed no metrics; end with a line like {"news": 1.23}. '
+                "If it only queues a job, give it as trainer.submit"
+            )
+    return metrics
+
+
+def record_of(job: Job, metrics: Any, seconds: float) -> TrialRecord:
+    """A metric that is not finite means that the trial diverged."""
     assert job.custom
-    with ExitStack() as stack:
-        folder = stack.enter_context(staged_folder(job.stored.folder / "work"))
-        trial, started = _write_inputs(job, feed, folder, stack), time.monotonic()
-        if job.custom.function:
-            metrics = user_code.load_function(job.custom.function, job.custom.version)(trial)
-        else:
-            metrics = _run_command(job.custom, trial, job.stored.log)
-        for file in (Path(trial["token_file"]), *folder.glob("eval-*.bin")):
-            file.unlink(missing_ok=True)
-        if not job.keep_model:
-            remove(folder)
     try:
         values = {name: float(metrics[name]) for name in job.evaluations}
-        trained = int(metrics.get("tokens_trained", feed.tokens))
-    except (KeyError, TypeError, ValueError):
+        trained = int(metrics.get("tokens_trained", job.tokens))
+    except (KeyError, TypeError, ValueError, OverflowError):
         shown = masker(job.custom.command or ())(repr(metrics))
         raise InputError(
             f"the trainer must return a number for each of {list(job.evaluations)}, not {shown:.200}"
         ) from None
     diverged = not all(map(math.isfinite, values.values()))
     results = {} if diverged else {spec.key: {spec.metric: values[name]} for name, spec in job.evaluations.items()}
-    seconds = time.monotonic() - started
     results = (earlier.results if (earlier := job.stored.read()) else {}) | results
     return TrialRecord(job.determinants, trained, diverged, seconds, "own trainer", (), results)
+
+
+def run(job: Job, feed: Feed) -> TrialRecord:
+    assert job.custom
+    with ExitStack() as stack:
+        folder = stack.enter_context(staged_folder(job.stored.folder / "work"))
+        trial, started = write_inputs(job, feed, folder, stack), time.monotonic()
+        if job.custom.function:
+            metrics = user_code.load_function(job.custom.function, job.custom.version)(trial)
+        else:
+            metrics = _run_command(job.custom.command or (), job.custom.folder, trial, job.stored.log)
+        remove_tokens(folder)
+        if not job.keep_model:
+            remove(folder)
+    return record_of(job, metrics, time.monotonic() - started)

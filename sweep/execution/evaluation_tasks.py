@@ -3,11 +3,10 @@
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from keepline.files import read_json
 from keepline.filtering.text.encoders import Encoder, load_encoder
 from keepline.sweep.execution.jobs import EvaluationSpec
+from keepline.trainers.stream import token_dtype
 from keepline.trainers.tasks import ChoiceTask, Example, FinetuneTask, Question, Task, TextTask
 
 TRAINING_ITEMS_PER_DEV_ITEM = 4
@@ -28,7 +27,7 @@ def task_of(spec: EvaluationSpec, tokenizer: str, end_token: int) -> Task:
     items = stored["items"][: spec.count]
     if stored["kind"] == "text":
         texts = [item["text"] for item in items]
-        tokens, _ = encoder.encode_ended(texts, end_token, np.uint16)
+        tokens, _ = encoder.encode_ended(texts, end_token, token_dtype(end_token))
         return TextTask(tokens, sum(len(text.encode()) for text in texts))
     if stored["kind"] != "finetune":
         return ChoiceTask([question_of(item, encoder) for item in items])

@@ -63,6 +63,10 @@ class Job:
             "phases": [dict(zip(_PHASE_KEYS, astuple(phase), strict=True)) for phase in self.phases],
         }
 
+    @property
+    def tokens(self) -> int:
+        return sum(phase.tokens for phase in self.phases)
+
     @cached_property
     def key(self) -> str:
         return self.trained_as or digest(self.determinants)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from keepline.errors import InputError, TrialsFailed
+from keepline.errors import InputError, TrialsFailed, TrialsPending
 from keepline.files import digest, remove, write_json
 from keepline.filtering.study_tokenizers import frozen_tokenizer
 from keepline.filtering.tables.yields import Yield
@@ -23,6 +23,7 @@ from keepline.sweep.method.ladder import Rung
 from keepline.sweep.method.suite import Evaluation
 from keepline.sweep.method.trials import Result, Trial, staged_share
 from keepline.sweep.planning.candidates import Candidates
+from keepline.trainers.stream import token_dtype
 
 # Another vocabulary can leave an arm a little short. The trial then takes all of it.
 SHORTFALL = 0.9
@@ -77,7 +78,8 @@ class StudyRunner:
         kept, tokenizer = self._yields[asked], self._tokenizer(rung.shape.vocab)
         share = staged_share(kept.tokens, rung)
         name = digest(kept.identity, share, Path(tokenizer).name, rung.shape.end_token)
-        return StagingOrder(rule, tier, share, tokenizer, rung.shape.end_token, self._storage / STAGED / name)
+        end = rung.shape.end_token
+        return StagingOrder(rule, tier, share, tokenizer, end, token_dtype(end), self._storage / STAGED / name)
 
     def _stage(self, orders: Sequence[StagingOrder]) -> None:
         stage(self._workspace.workers, self._tally.tables_under(order.rule for order in orders), orders)
@@ -88,7 +90,7 @@ class StudyRunner:
 
         def measure(order: StagingOrder) -> int:
             stage_all()
-            return (order.folder / "tokens.bin").stat().st_size // 2
+            return (order.folder / "tokens.bin").stat().st_size // order.dtype.itemsize
 
         return [self._workspace.cached(f"staged-{order.folder.name}", partial(measure, order)) for order in orders]
 
@@ -165,31 +167,29 @@ class StudyRunner:
         details = (record.diverged, job.key, record.seconds, record.hardware, record.curve)
         return Result(trial, metrics, record.tokens_trained, record.unique_tokens, *details)
 
+    def _collect(self, trials: Sequence[Trial], jobs: Sequence[Job]) -> list[Result]:
+        results = [self._result(trial, job) for trial, job in zip(trials, jobs, strict=True) if job.is_done()]
+        self.results += results
+        self._after_round(self.results)
+        return results
+
     def train(self, trials: Sequence[Trial], keys: Sequence[str] = ()) -> list[Result]:
         """With the `keys` that the trials had when they ran, they are only judged again, if all of them can be."""
         jobs = self._jobs(trials, keys)
         trial_of = {job.key: trial for job, trial in zip(jobs, trials, strict=True)}
         distinct = sorted({job.key: job for job in jobs}.values(), key=lambda job: -trial_of[job.key].rung.flops)
         waiting = [job for job in distinct if not job.is_done()]
-        roles = " and ".join(dict.fromkeys(trial.role for trial in trials)).capitalize()
-        self._progress.begin(
-            f"{roles} trials, {short(trials[0].rung.params)} parameters on {short(trials[0].rung.tokens)} tokens",
-            [trial_of[job.key].rung.flops for job in waiting],
-            [trial_of[job.key].rung.flops for job in distinct if job not in waiting],
-        )
+        self._progress.begin([trial_of[job.key] for job in waiting], [trial_of[job.key] for job in distinct])
         errors: list[str] = []
-        if waiting:
-            training = [trial_of[job.key] for job in waiting if job.needs_training()]
-            self._stage([order for trial in training for order in self._orders(trial)])
-
-            def finished(job: Job) -> None:
-                trial = trial_of[job.key]
-                self._progress.finish(f"{trial.arm.id}, seed {trial.seed}", trial.rung.flops)
-
-            errors = self._launcher.launch(waiting, finished)
-        results = [self._result(trial, job) for trial, job in zip(trials, jobs, strict=True) if job.is_done()]
-        self.results += results
-        self._after_round(self.results)
+        try:
+            if waiting:
+                training = [trial_of[job.key] for job in waiting if job.needs_training()]
+                self._stage([order for trial in training for order in self._orders(trial)])
+                errors = self._launcher.launch(waiting, lambda job: self._progress.finish(trial_of[job.key]))
+        except TrialsPending:
+            self._collect(trials, jobs)
+            raise
+        results = self._collect(trials, jobs)
         if len(results) < len(trials):
             raise TrialsFailed(
                 f"{len(trials) - len(results)} of {len(trials)} trials failed, so there is no decision. "

@@ -18,7 +18,9 @@ def feed_of(job: Job) -> Iterator[Feed]:
     span, phases = SPAN_CONTEXTS * job.recipe.context(job.shape), []
     with ExitStack() as stack:
         for phase in job.phases:
-            text = StagedText.open(stack.enter_context(fetched(job.storage / STAGED / phase.staged)))
+            text = StagedText.open(
+                stack.enter_context(fetched(job.storage / STAGED / phase.staged)), job.shape.end_token
+            )
             phases.append((Stream(text, phase.unique_tokens, span, job.seed, phase.met_share), phase.tokens))
         yield Feed(phases)
 

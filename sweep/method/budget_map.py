@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from keepline.sweep.method.arms import SAME_REPEATS, Arm, keeps_most
-from keepline.sweep.method.forecast import Evidence, Forecast, Question
+from keepline.sweep.method.forecast import DOUBLING, Evidence, Forecast, Question
+from keepline.sweep.method.step import distance
 from keepline.sweep.method.trials import Result
 
 # Budgets as multiples of the unfiltered pool, twelve to each factor of ten.
@@ -19,7 +19,7 @@ BUDGETS_PER_POOL = np.logspace(-2, 1.75, 46)
 class Point:
     """`losses` are multiples of no filter's.
 
-    `measured` is false where the pick would repeat its data more or less often than any trial did.
+    `measured` says that the pick was trained at this size, and with these repeats.
     """
 
     tokens: float
@@ -46,21 +46,39 @@ class BudgetMap:
         return Forecast(self.evidence, self.guards, self.flops * times**2, times=times)
 
     def at(self, budget_tokens: float) -> Point:
-        forecast, seen = self.forecast(budget_tokens), [reading.repeats for reading in self.evidence.readings]
-        repeats = forecast.repeats[self.arms.index(forecast.pick)]
-        losses = {arm.id: 1 + float(loss) for arm, loss in zip(self.arms, forecast.expected, strict=True)}
-        return Point(
-            budget_tokens, forecast.pick.id, min(seen) / SAME_REPEATS <= repeats <= max(seen) * SAME_REPEATS, losses
+        forecast = self.forecast(budget_tokens)
+        pick, repeats = forecast.pick.id, forecast.repeats[self.arms.index(forecast.pick)]
+        measured = any(
+            one.arm == pick
+            and abs(distance(forecast.flops, one.flops)) <= DOUBLING / 2
+            and 1 / SAME_REPEATS <= one.repeats / repeats <= SAME_REPEATS
+            for one in self.evidence.readings
         )
+        losses = {arm.id: 1 + float(loss) for arm, loss in zip(self.arms, forecast.expected, strict=True)}
+        return Point(budget_tokens, pick, measured, losses)
 
     def points(self) -> list[Point]:
         """The study's own budget is among them, so that no table of the map can name another arm for it."""
         budgets = (keeps_most(self.arms).unique_tokens * BUDGETS_PER_POOL).tolist()
         return [self.at(tokens) for tokens in sorted({*budgets, self.tokens})]
 
+    def _change(self, before: Point, after: Point) -> Point:
+        """Where the pick of `before` ends, to three digits."""
+        while (
+            middle := float(f"{(before.tokens * after.tokens) ** 0.5:.3g}")
+        ) > before.tokens and middle < after.tokens:
+            point = self.at(middle)
+            before, after = (point, after) if point.pick == before.pick else (before, point)
+        return after
+
     def ranges(self) -> list[Point]:
-        """The first budget of each stretch over which the pick, and whether it is measured, stay the same."""
-        return [next(group) for _, group in groupby(self.points(), key=lambda point: (point.pick, point.measured))]
+        """The first budget of each stretch over which the pick stays the same."""
+        first, *rest = self.points()
+        found = [first]
+        for before, after in zip([first, *rest], rest, strict=False):
+            while found[-1].pick != after.pick:
+                found.append(before := self._change(before, after))
+        return found
 
     def to_json(self) -> dict[str, Any]:
         ranges = [

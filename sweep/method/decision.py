@@ -9,20 +9,21 @@ import numpy as np
 
 from keepline.quantities import percent, short
 from keepline.sweep.method.arms import Arm
-from keepline.sweep.method.forecast import Forecast, Limit, Question, level_of
+from keepline.sweep.method.forecast import DOUBLING, Forecast, Limit, Question, level_of
 from keepline.sweep.method.ladder import Rung
 from keepline.sweep.method.outlook import NextRun, next_run
 from keepline.sweep.method.search import neighbours
 from keepline.sweep.method.statistics import ALPHA, Comparison
-from keepline.sweep.method.step import LONGEST_CALIBRATED, UNCALIBRATED, loss_left
+from keepline.sweep.method.step import LONGEST_CALIBRATED, UNCALIBRATED, distance, loss_left
 from keepline.sweep.method.suite import Evaluation, at_chance, compare, loss_of, unit_of, value_of
+from keepline.sweep.method.trajectory import Trajectory, trajectory
 from keepline.sweep.method.trials import DECIDING_ROLES, Result
 
 Verdict = Literal["clear", "tie", "unresolved"]
 LIMITS: dict[Limit, str] = {
-    "seeds": "the luck of seeds and evaluation items hides which arm is best",
-    "scale": "the step from the proxies to the real run may change which arm is best",
-    "repetition": "what repeats will cost the real run is not known well enough",
+    "seeds": "the luck of random seeds and evaluation items hides which cut is best",
+    "scale": "the best cut may change between the test models and the real run",
+    "repetition": "it is not known well enough what repeated text will cost the real run",
 }
 
 
@@ -63,6 +64,11 @@ class ArmScore:
     proxy_gain: Gain
     allowed: bool
 
+    @property
+    def was_compared(self) -> bool:
+        """Whether it ever ran beside the reference. Runs made elsewhere may link the two only through a third arm."""
+        return self.proxy_gain != Gain(0.0, None, None)
+
 
 @dataclass(frozen=True)
 class EvalSummary:
@@ -95,7 +101,8 @@ class Decision:
     """`gain` is forecast for the real run, in `unit`. `regret_bound` and `tolerance` are shares of its loss.
 
     `beyond` is the real run's FLOPs over those of the proxies of `rung`. `doubts` say why a verdict is unresolved.
-    `leader` has the best mean on that rung, and `lead` is what it gained there over the pick.
+    `leader` has the best mean on that rung, and `lead` is what it gained there over the pick. `trajectory` is that
+    of the pick, or of the best filter if the pick is to have none.
     """
 
     pick: Arm
@@ -124,6 +131,7 @@ class Decision:
     notes: list[str] = field(default_factory=list)
     diverged: int = 0
     next_run: NextRun | None = None
+    trajectory: Trajectory | None = None
 
     @property
     def threshold(self) -> float | None:
@@ -226,12 +234,12 @@ def _doubts(forecast: Forecast, results: Sequence[Result], deciding: bool) -> di
     """What stands in the way of a verdict, each with the limit that it comes from."""
     doubts: dict[str, Limit] = {}
     if not deciding:
-        doubts["every deciding evaluation is at chance level for models this small"] = "scale"
+        doubts["models this small do no better than guessing on every deciding evaluation"] = "scale"
     lost = {one.trial.arm.id for one in results if one.diverged and one.trial.role in DECIDING_ROLES}
     if lost:
         doubts[f"trials of {', '.join(sorted(lost))} diverged and were left out"] = "seeds"
     if len(forecast.arms) == 1:
-        doubts["there was no other arm to compare with"] = "seeds"
+        doubts["there was no other cut to compare with"] = "seeds"
     if forecast.regret_bound > forecast.tolerance:
         doubts[LIMITS[forecast.limit]] = forecast.limit
     if not forecast.posterior.design.noise_is_measured:
@@ -239,17 +247,17 @@ def _doubts(forecast: Forecast, results: Sequence[Result], deciding: bool) -> di
     return doubts
 
 
-def _notes(forecast: Forecast, beyond: float) -> list[str]:
+def _notes(forecast: Forecast) -> list[str]:
     pick, notes = forecast.pick, []
-    if beyond > LONGEST_CALIBRATED:
+    if forecast.flops / forecast.posterior.design.anchor > LONGEST_CALIBRATED:
         notes.append(
-            f"That step is longer than any that the forecast was calibrated on ({short(LONGEST_CALIBRATED)} times), "
-            "so its interval is an extrapolation."
+            f"The step up to the real run is longer than any that the forecast was checked on "
+            f"({short(LONGEST_CALIBRATED)} times the compute), so its interval is an extrapolation."
         )
     if not forecast.evidence.step.drift and forecast.steps:
         notes.append(
-            "Nothing calibrates the step for accuracies, masked LM or proxies with other tokens per parameter, "
-            f"so it is taken as {UNCALIBRATED:g} times as uncertain."
+            "The forecast has not been calibrated for accuracies, masked LM or test models with other tokens per "
+            f"parameter, so the step up in size is taken as {UNCALIBRATED:g} times as uncertain."
         )
     if pick.family and not neighbours(pick, forecast.arms)[1]:
         notes.append(f"The pick is the strictest cut tried (keeping {percent(pick.share)}); a stricter may be better.")
@@ -264,6 +272,8 @@ def decide(results: Sequence[Result], question: Question) -> Decision:
     own, leader = scores[forecast.arms.index(pick)], comparison.leader
     doubts, bound = _doubts(forecast, results, bool(suite.deciding(top))), forecast.regret_bound
     tied = list(dict.fromkeys([*_contenders(forecast), *list(forecast.rivals)[:1]])) if bound else []
+    filters = [one for one in scores if one.arm != forecast.reference]
+    shown = max(filters, key=lambda one: (one.arm == pick, one.allowed, one.gain.value), default=None)
     return Decision(
         pick=pick,
         verdict="unresolved" if doubts else "tie" if tied else "clear",
@@ -283,12 +293,13 @@ def decide(results: Sequence[Result], question: Question) -> Decision:
         arms=scores,
         rung=rung,
         beyond=question.budget.flops / rung.flops,
-        is_real=not forecast.steps,
+        is_real=abs(distance(question.flops, rung.flops)) <= DOUBLING / 2,
         flops_spent=sum(result.trial.rung.flops for result in results),
         evaluations=[_summary(evaluation, results, top, question, pick) for evaluation in suite.evaluations],
         checks=_checks(results, question, pick),
         doubts=list(doubts),
-        notes=_notes(forecast, question.flops / rung.flops),
+        notes=_notes(forecast),
         diverged=sum(result.diverged for result in results),
         next_run=next_run(forecast, rung, question.budget) if doubts and suite.deciding(top) else None,
+        trajectory=trajectory(forecast, shown.arm) if shown else None,
     )

@@ -128,7 +128,7 @@ class Forecast:
         return [arm.repeats_at(arm.epochs * self.times) for arm in self.arms]
 
     @cached_property
-    def _costs(self) -> Array:
+    def costs(self) -> Array:
         return published_cost(self.repeats)
 
     @cached_property
@@ -140,7 +140,7 @@ class Forecast:
 
     @cached_property
     def expected(self) -> Array:
-        return expected_losses(self.posterior, self.steps, self._costs)
+        return expected_losses(self.posterior, self.steps, self.costs)
 
     @cached_property
     def allowed(self) -> list[int]:
@@ -148,7 +148,7 @@ class Forecast:
         fits = np.ones(len(self.arms), bool)
         for guard in self.guards:
             posterior = guard.posterior(self.flops, choosing=True)
-            fits &= expected_losses(posterior, _steps(posterior, self.flops), self._costs) <= (guard.max_loss or 0.0)
+            fits &= expected_losses(posterior, _steps(posterior, self.flops), self.costs) <= (guard.max_loss or 0.0)
         return np.flatnonzero(fits).tolist()
 
     @property
@@ -156,10 +156,10 @@ class Forecast:
         return self.chooser.chance_of_no_difference < DIFFERENCE_ALPHA
 
     def _pick(self, steps: float) -> int:
-        """Some arm of a useless score usually leads by luck, so no text goes until the arms are seen to differ."""
-        if not self.arms_differ:
-            return min(self.allowed, key=lambda index: (self._costs[index], index != self.posterior.design.reference))
-        losses = expected_losses(self.chooser, steps, self._costs)
+        """Some arm of a useless score usually leads by luck, so filtering starts only once the arms plainly differ."""
+        if not self.arms_differ and not self.reference.rule.cut:
+            return min(self.allowed, key=lambda index: (self.costs[index], index != self.posterior.design.reference))
+        losses = expected_losses(self.chooser, steps, self.costs)
         return min(self.allowed, key=lambda index: losses[index])
 
     @cached_property
@@ -243,7 +243,7 @@ class Forecast:
         """The forecast to expect if `trials` were run too, and came out as this one expects."""
         posterior, imagined = self.posterior, []
         for trial in trials:
-            costs, index = self._costs.copy(), self.arms.index(self.arm(trial.arm.id))
+            costs, index = self.costs.copy(), self.arms.index(self.arm(trial.arm.id))
             costs[index] = published_cost(trial.repeats)
             steps = max(0.0, distance(trial.rung.flops, posterior.design.anchor))
             loss = expected_losses(posterior, steps, costs)[index] + costs[posterior.design.reference]
@@ -289,7 +289,7 @@ def _item_noise(evaluation: Evaluation, results: Sequence[Result]) -> float:
 
 @dataclass(frozen=True)
 class Question:
-    """The real run, and how it is judged."""
+    """The real run, and how it is judged. `joined` are runs made elsewhere, each with the one deciding evaluation."""
 
     suite: Suite
     ladder: Ladder
@@ -297,6 +297,7 @@ class Question:
     objective: str = "causal"
     tolerance: float = TOLERANCE
     step: Step = CALIBRATED
+    joined: Sequence[Result] = ()
 
     @property
     def flops(self) -> float:
@@ -326,7 +327,12 @@ class Question:
         """As `evaluations` judge them, or else the whole suite."""
         rungs, readings = list(self.rungs(results).values()), []
         evaluations = evaluations or self.suite.judging(rungs[0])
-        for own in rungs:
+        tried = {result.trial.arm.id for own in rungs for result in own}
+        joined = [
+            one for one in self.joined if one.trial.arm.id in tried and {*one.metrics} == {e.name for e in evaluations}
+        ]
+        # Their metric may be in another unit, so they are never mixed with the study's own runs of a size.
+        for own in (*rungs, *(self.rungs(joined).values() if joined else ())):
             losses = list(map(self.suite.score(own, evaluations), own))
             level = level_of(own, losses)
             readings += [_reading(result.trial, loss / level) for result, loss in zip(own, losses, strict=True)]

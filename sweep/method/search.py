@@ -24,9 +24,14 @@ RIVALS = (1, 2, 3, 5, 8)
 MAP_EPOCHS = (1.0, 4.0, 16.0)
 
 
-def first_trials(arms: Sequence[Arm], ladder: Ladder) -> list[Trial]:
+def first_seeds(sweep: SweepSettings, few_rounds: bool) -> int:
+    return min(sweep.seeds, FIRST_SEEDS) if few_rounds else 1
+
+
+def first_trials(arms: Sequence[Arm], ladder: Ladder, seeds: int) -> list[Trial]:
     """What every sweep starts with, before any result can change its course."""
-    return trials_of(arms, ladder.top, [0], "race", scored_as=ladder.top.tokens)
+    trials = trials_of(arms, ladder.top, range(seeds), "race", scored_as=ladder.top.tokens)
+    return trials if _cost(trials) <= ladder.allowance else trials[: len(arms)]
 
 
 def neighbours(arm: Arm, among: Sequence[Arm]) -> tuple[Arm | None, Arm | None]:
@@ -46,21 +51,47 @@ def _cost(trials: Sequence[Trial]) -> float:
 
 
 class Search:
-    """`arms[0]` is the no-filter arm."""
+    """`arms[0]` is the no-filter arm.
 
-    def __init__(self, arms: Sequence[Arm], question: Question, sweep: SweepSettings, runner: TrialRunner) -> None:
+    A user's own trainer may wait in a queue, so with `few_rounds` there are four at most. Each then gathers batches
+    for as long as they would be chosen if the earlier ones came out as forecast.
+    """
+
+    def __init__(
+        self,
+        arms: Sequence[Arm],
+        question: Question,
+        sweep: SweepSettings,
+        runner: TrialRunner,
+        few_rounds: bool = False,
+    ) -> None:
         self.arms, self.baseline, self.results = list(arms), arms[0], list[Result]()
         self._question, self._sweep, self._runner = question, sweep, runner
         self._ladder, self._top, self._asked = question.ladder, question.ladder.top, list[Trial]()
+        self._forecast: Forecast
+        self._only_confirming = False
+        self._few_rounds, self._seeds, self._gathered = few_rounds, first_seeds(sweep, few_rounds), list[Trial]()
 
     def run(self) -> list[Result]:
-        self._train(first_trials(self.arms, self._ladder))
+        self._train(first_trials(self.arms, self._ladder, self._seeds))
+        self._end_round()
         self._refine()
         self._train(self._map())
-        while batch := self._next():
-            self._train(batch)
+        if self._few_rounds:
+            self._race()
+            self._end_round()
+            self._refine()
+            self._race()
+            self._end_round()
+        self._race(confirming=True)
         self._train(self._checks())
+        self._end_round()
         return self.results
+
+    def _race(self, confirming: bool = False) -> None:
+        self._only_confirming = confirming and self._few_rounds
+        while batch := self._next() if confirming else self._best_batch():
+            self._train(batch)
 
     def _next(self) -> list[Trial]:
         """A filter has to be confirmed in any case, so that comes first if it should settle the matter."""
@@ -74,10 +105,17 @@ class Search:
         return self._best_batch() or confirmation
 
     def _train(self, trials: Sequence[Trial]) -> None:
-        if trials:
-            self._asked += trials
-            self.results += self._runner.train([replace(trial, scored_as=self._top.tokens) for trial in trials])
-            self._forecast: Forecast = self._question.forecast(self.results)
+        self._asked += trials
+        self._gathered += [replace(trial, scored_as=self._top.tokens) for trial in trials]
+        if not self._few_rounds:
+            self._end_round()
+        elif self.results and (known := [trial for trial in trials if trial.arm in self._forecast.arms]):
+            self._forecast = self._forecast.after(known)
+
+    def _end_round(self) -> None:
+        if self._gathered:
+            self.results += self._runner.train(self._gathered)
+            self._gathered, self._forecast = [], self._question.forecast(self.results)
 
     def _affords(self, trials: Sequence[Trial], reserved: float) -> bool:
         """Whether they would leave enough for `reserved` more on the top rung."""
@@ -98,7 +136,7 @@ class Search:
     def _add_arm(self, like: Arm, share: float) -> bool:
         room = self._affords([], self._reserved + 1 + FIRST_SEEDS)
         arm = self._runner.at_share(like, share, self.arms) if room else None
-        if not arm or not self._fed(trials := first_trials([arm], self._ladder)):
+        if not arm or not self._fed(trials := first_trials([arm], self._ladder, self._seeds)):
             return False
         self.arms.append(arm)
         self._train(trials)
@@ -114,7 +152,9 @@ class Search:
         behind = {
             arm.id: loss - min(forecast.expected) for arm, loss in zip(forecast.arms, forecast.expected, strict=True)
         }
-        beside = [arm for arm in neighbours(pick, forecast.arms) if arm and pick.family]
+        beside = [arm for arm in neighbours(pick, self.arms) if arm and pick.family]
+        if any(arm.id not in behind for arm in beside):
+            return
         apart = [arm for arm in beside if abs(math.log(arm.share / pick.share)) > WORTH_SPLITTING]
         # Where the curve is flat within tolerance on both sides, its peak cannot be much higher.
         if apart and max(behind[arm.id] for arm in beside) > forecast.tolerance:
@@ -142,6 +182,8 @@ class Search:
         if measured and bound <= forecast.tolerance:
             return []
         batches = [batch for batch in self._batches() if batch and self._affords(batch, self._reserved)]
+        # No round follows in which another pick could be confirmed, so nothing that chooses is added.
+        batches = [batch for batch in batches if batch[0].role == "confirm" or not self._only_confirming]
         if not measured and (repeating := [one for one in batches if any(trial.seed for trial in one)]):
             batches = repeating
         falls = [bound - max(forecast.after(batch).regret_bound, forecast.tolerance / 2) for batch in batches]

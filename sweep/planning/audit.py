@@ -40,7 +40,10 @@ class Group:
 
 @dataclass(frozen=True)
 class Audit:
-    """Sources are counted in full, and the rest over `sampled` documents. `words` are those that `focus` depletes."""
+    """Sources are counted in full, and the rest over `sampled` documents. `words` are those that `focus` depletes.
+
+    `hardest_hit` is the grouping and the group of which the picked cut keeps least.
+    """
 
     sampled: int
     focus: str
@@ -48,6 +51,7 @@ class Audit:
     warnings: list[str] = field(default_factory=list)
     words: list[tuple[str, float]] = field(default_factory=list)
     examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    hardest_hit: tuple[str, Group] | None = None
 
     def rows(self) -> list[dict[str, Any]]:
         return [
@@ -99,11 +103,13 @@ def _groups(sums: Mapping[str, np.ndarray], arms: Sequence[Arm]) -> list[Group]:
     ]
 
 
+def _is_telling(group: Group) -> bool:
+    return group.documents >= ENOUGH_DOCUMENTS and group.name not in ("(none)", "Unknown")
+
+
 def _wiping_arm(group: Group, arms: Sequence[Arm]) -> Arm | None:
     """The loosest arm that nearly wipes the group out."""
-    if group.documents < ENOUGH_DOCUMENTS or group.name in ("(none)", "Unknown"):
-        return None
-    wiping = [arm for arm in arms if group.kept[arm.id] < WIPED_OUT * arm.share]
+    wiping = [arm for arm in arms if group.kept[arm.id] < WIPED_OUT * arm.share and _is_telling(group)]
     return max(wiping, key=lambda arm: arm.share, default=None)
 
 
@@ -199,7 +205,7 @@ def _warning(settings: AuditSettings, sample: _Sample, by: str, group: Group, ar
     if by in settings.fields:
         remedy += f", and filter.per_source: true with corpus.source_field: {by} its share"
     return (
-        f"The {by} “{group.name}” ({percent(group.share)} of the tokens) is nearly wiped out from {arm.id} on, "
+        f"The {by} “{group.name}” ({percent(group.share)} of the tokens) is nearly wiped out by {arm.id}, "
         f"which keeps {percent(group.kept[arm.id])} of it; {remedy}."
     )
 
@@ -221,15 +227,17 @@ def audit_arms(
         names, ids = np.unique(values, return_inverse=True)
         if any(names) and by not in groups:
             groups[by] = _groups(_sums(names.tolist(), ids, sample.tokens), arms)
-    warnings = []
+    # Once there is a decision, the other cuts no longer matter.
+    watched, warnings, hit = [arm for arm in arms if pick in (None, arm.id)], [], []
     for by, found in groups.items():
-        wiped = [(group, arm) for group in found if (arm := _wiping_arm(group, arms))][:GROUPS_SHOWN]
+        wiped = [(group, arm) for group in found if (arm := _wiping_arm(group, watched))][:GROUPS_SHOWN]
         if by not in ("topic", "length"):
             warnings += [_warning(settings, sample, by, group, arm) for group, arm in wiped[:WARNINGS_PER_GROUPING]]
+            hit += [(by, group) for group in found if _is_telling(group) and focus.id == pick]
         groups[by] = found[:GROUPS_SHOWN] + [group for group, _ in wiped if group not in found[:GROUPS_SHOWN]]
     if probes := _probes(settings, workspace, scored, arms):
         groups["probe"] = probes
-        scorable = [probe for probe in probes if focus.id in probe.kept]
+        scorable = [probe for probe in probes if focus.id in probe.kept and watched]
         warnings += [f"{focus.id} keeps {percent(one.kept[focus.id])} of the probe “{one.name}”." for one in scorable]
 
     present, kept = sample.tokens[0] > 0, dict(zip((arm.id for arm in arms), sample.tokens[1:] > 0, strict=True))
@@ -239,4 +247,5 @@ def audit_arms(
         if arm.threshold is not None
     }
     words = _depleted_words(sample.table["words"].to_pylist(), present, kept[focus.id] & present)
-    return Audit(len(table), focus.id, groups, warnings, words, examples)
+    hardest = min(hit, key=lambda pair: (round(pair[1].kept[focus.id], 2), -pair[1].share), default=None)
+    return Audit(len(table), focus.id, groups, warnings, words, examples, hardest)

@@ -125,6 +125,12 @@ class Candidates:
         arm = self.measure({name: rule}, known)[0]
         return None if arm.skipped else replace(arm, refined=True)
 
+    @property
+    def open_threshold(self) -> float:
+        """The threshold of the main scorer at which it would keep everything."""
+        scores = self.tally.distribution(self._config.filter, self.tally.base)[""]
+        return float(scores.sign * scores.scores[-1])
+
     def control(self, like: Arm) -> Arm:
         """A random filter with the yield of `like`."""
         threshold = Threshold(min(like.share, 1.0), is_share=True)

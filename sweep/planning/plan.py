@@ -21,7 +21,7 @@ from keepline.sweep.method.budget_map import Point
 from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.ladder import DEFAULT_FLOPS, Ladder, choose_ladder, trials_wanted
 from keepline.sweep.method.outlook import Outlook, outlook
-from keepline.sweep.method.search import first_trials
+from keepline.sweep.method.search import first_seeds, first_trials
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import Trial
 from keepline.sweep.planning.audit import Audit
@@ -141,8 +141,6 @@ def _shapes(tokenizer: str | None) -> Sequence[Shape]:
     if not tokenizer:
         return GRID
     vocab = max(load_encoder(tokenizer).reference.get_vocab().values()) + 3
-    if vocab > 2**16:
-        raise InputError(f"trainer.tokenizer has {vocab:,} entries; proxies take up to 65,000, so leave it out")
     return sorted({replace(shape, vocab=vocab) for shape in GRID}, key=lambda shape: shape.params)
 
 
@@ -182,7 +180,10 @@ def _outline(
     ladder = choose_ladder(budget, len(arms), sweep, trainer.recipe, shapes, default, trainer.params, trained)
     likely = min(ladder.allowance, trials_wanted(len(arms), sweep) * ladder.top.flops)
     return Outline(
-        ladder, first_trials(arms, ladder), likely, outlook(arms, question_of(config, evaluations, ladder), sweep)
+        ladder,
+        first_trials(arms, ladder, first_seeds(sweep, trainer.is_custom)),
+        likely,
+        outlook(arms, question_of(config, evaluations, ladder), sweep),
     )
 
 

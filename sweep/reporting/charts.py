@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
@@ -10,40 +11,38 @@ from platformdirs import user_cache_path
 
 from keepline.files import write_text
 from keepline.filtering.tables.yields import Distribution
-from keepline.sweep.method.arms import Arm, keeps_most
+from keepline.quantities import flops, short
+from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget_map import BudgetMap
+from keepline.sweep.method.decision import Gain
+from keepline.sweep.method.trajectory import Stage, Trajectory
+from keepline.sweep.reporting.sentences import loss_text, relative_text
 from keepline.sweep.study.records import DecisionRecord, RaceRun
 
 Chart = dict[str, Any]
 Row = Mapping[str, Any]
 
-# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
-PALETTE = ["#000000", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#999999"]
-BLUE, ORANGE, GREY = PALETTE[1], PALETTE[4], PALETTE[7]
+# Okabe and Ito's palette, which readers with any common colour blindness can tell apart. Its black and its
+# darkest blue are lightened, to show on a dark page too.
+PALETTE = ["#808080", "#1683C6", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#B5A500"]
+GREY = PALETTE[0]
 BINS = 60
 TOKENS_AXIS = {"labelExpr": "replace(format(datum.value, '~s'), 'G', 'B')", "tickCount": 6}
+# The page's own colour for text, so that a chart follows its theme.
+INK = "currentColor"
 STYLE = {
     "view": {"stroke": None},
-    "axis": {
-        "labelFontSize": 12,
-        "titleFontSize": 12,
-        "titleFontWeight": "normal",
-        "gridColor": "#eee",
-        "labelLimit": 170,
-        "labelSeparation": 8,
-    },
-    "legend": {
-        "orient": "bottom",
-        "title": None,
-        "labelFontSize": 12,
-        "columns": 2,
-        "labelLimit": 150,
-        "layout": {"bottom": {"direction": "vertical", "frame": "bounds", "bounds": "flush"}},
-    },
+    "axis": {"labelFontSize": 12, "titleFontSize": 12, "titleFontWeight": "normal", "labelLimit": 170}
+    | {"labelSeparation": 8, "labelColor": INK, "titleColor": INK, "gridColor": GREY, "gridOpacity": 0.2},
+    "legend": {"orient": "bottom", "direction": "vertical", "title": None, "labelFontSize": 12, "labelLimit": 200}
+    | {"labelColor": INK, "layout": {"bottom": {"direction": "vertical", "frame": "bounds", "bounds": "flush"}}},
     "axisQuantitative": {"tickCount": 6},
-    "title": {"anchor": "start", "fontSize": 14, "frame": "bounds"},
-    "mark": {"tooltip": True},
+    "title": {"anchor": "start", "fontSize": 14, "frame": "bounds", "color": INK},
+    "rule": {"color": INK},
+    "text": {"color": INK},
 }
+# A row's `tip` says what it is, when it is hovered over or tapped.
+TIP = {"tooltip": {"field": "tip"}}
 
 
 def _chart(title: str, layers: list[Chart], rows: Sequence[Row], height: Any = 240) -> Chart:
@@ -66,13 +65,16 @@ def _arm_axis(names: Sequence[str]) -> Chart:
     return {"field": "arm", "type": "nominal", "sort": list(names), "title": None}
 
 
-def _by_arm(names: Sequence[str]) -> Chart:
-    return {
-        "field": "arm",
-        "type": "nominal",
-        "scale": {"domain": list(names), "range": PALETTE},
-        "legend": {"symbolType": "stroke", "symbolStrokeWidth": 3},
-    }
+def _by_arm(names: Sequence[str], legend: Sequence[str] = ()) -> Chart:
+    """`names` are all of a study's arms, so that each has one colour in every chart."""
+    shown = {"values": list(legend), "symbolType": "stroke", "symbolStrokeWidth": 3} if legend else None
+    return {"field": "arm", "type": "nominal", "scale": {"domain": list(names), "range": PALETTE}, "legend": shown}
+
+
+def _dashed(names: Sequence[str]) -> Chart:
+    """Colours come round again, so later arms are told apart by their dashes too."""
+    dashes = [[1, 0] if index < len(PALETTE) else [index // len(PALETTE) * 4, 3] for index in range(len(names))]
+    return {"field": "arm", "type": "nominal", "scale": {"domain": list(names), "range": dashes}, "legend": None}
 
 
 def score_distribution(name: str, distribution: Distribution, arms: Sequence[Arm]) -> Chart:
@@ -113,7 +115,7 @@ def score_distribution(name: str, distribution: Distribution, arms: Sequence[Arm
     }
     label = {"type": "text", "angle": 270, "align": "right", "baseline": "bottom", "dy": -2, "y": 2, "fontSize": 11}
     layers: list[Chart] = [
-        {"mark": {"type": "rect", "color": PALETTE[5]}, "encoding": bars},
+        {"mark": {"type": "rect", "color": GREY, "opacity": 0.5}, "encoding": bars},
         {"data": marks, "mark": {"type": "rule", "strokeDash": [4, 3]}, "encoding": {"x": x}},
         {"data": marks, "mark": label, "encoding": {"x": x, "text": {"field": "keeps"}}},
     ]
@@ -121,17 +123,27 @@ def score_distribution(name: str, distribution: Distribution, arms: Sequence[Arm
 
 
 def yields(arms: Sequence[Arm]) -> Chart:
-    kinds = {"unique tokens U": "unique_tokens", "effective data": "effective_tokens"}
-    rows = [{"arm": arm.id, "kind": kind, "tokens": getattr(arm, name)} for arm in arms for kind, name in kinds.items()]
+    kinds = {"unique tokens": "unique_tokens", "the run's worth as fresh text": "effective_tokens"}
+    rows = [
+        {
+            "arm": arm.id,
+            "kind": kind,
+            "tokens": getattr(arm, name),
+            "tip": f"{arm.id}, {kind}: {short(getattr(arm, name))}",
+        }
+        for arm in arms
+        for kind, name in kinds.items()
+    ]
     kind = {"field": "kind", "type": "nominal", "scale": {"domain": list(kinds)}}
     encoding = {
         "y": _arm_axis([arm.id for arm in arms]),
         "x": _number("tokens", "tokens", scale={"type": "log", "nice": False, "padding": 15}, axis=TOKENS_AXIS),
-        "color": kind | {"scale": {"domain": list(kinds), "range": [BLUE, ORANGE]}},
+        "color": kind | {"scale": {"domain": list(kinds), "range": [INK, INK]}},
+        **TIP,
         "shape": kind | {"scale": {"domain": list(kinds), "range": ["circle", "diamond"]}},
     }
     return _chart(
-        "Unique and effective data",
+        "How much text each cut leaves",
         [{"mark": {"type": "point", "size": 90, "opacity": 1}, "encoding": encoding}],
         rows,
         {"step": 28},
@@ -139,58 +151,98 @@ def yields(arms: Sequence[Arm]) -> Chart:
 
 
 def epochs(arms: Sequence[Arm]) -> Chart:
-    encoding = {"y": _arm_axis([arm.id for arm in arms]), "x": _number("epochs", "epochs, E = D / U")}
+    encoding = {"y": _arm_axis([arm.id for arm in arms]), "x": _number("epochs", "epochs")}
     layers: list[Chart] = [
-        {"mark": {"type": "bar", "color": BLUE, "size": 14}, "encoding": encoding},
+        {"mark": {"type": "bar", "size": 14}, "encoding": encoding | {"color": _by_arm([arm.id for arm in arms])}},
         {
             "mark": {"type": "text", "align": "left", "dx": 4},
             "encoding": encoding | {"text": {"field": "epochs", "format": ".3~r"}},
         },
     ]
-    return _chart("Passes over the data", layers, [{"arm": arm.id, "epochs": arm.epochs} for arm in arms], {"step": 28})
-
-
-def results(decision: DecisionRecord, race: Sequence[RaceRun]) -> Chart:
-    arms = [arm for arm in decision.arms if arm.params == decision.rung.params]
-    means = {"values": [{"arm": arm.id, "score": arm.score, "low": arm.low, "high": arm.high} for arm in arms]}
-    y, x = (
-        _arm_axis([arm.id for arm in arms]),
-        _number("score", f"{decision.unit} (lower is better)", scale={"zero": False}),
+    return _chart(
+        "Passes over that text in the real run",
+        layers,
+        [{"arm": arm.id, "epochs": arm.epochs} for arm in arms],
+        {"step": 28},
     )
+
+
+def forecast(path: Trajectory, names: Sequence[str]) -> Chart:
+    def row(stage: Stage, what: str) -> Row:
+        gain = relative_text(Gain(stage.gain, stage.low, stage.high)) if stage.params is None else loss_text(stage.gain)
+        return asdict(stage) | {"arm": path.arm, "tip": f"{path.arm}, {what} ({flops(stage.flops)} FLOPs): gain {gain}"}
+
+    measured = {"values": [row(stage, f"measured at {short(stage.params or 0)} parameters") for stage in path.measured]}
+    real = {"values": [row(path.forecast[-1], "forecast for the real run")]}
+    x = _number("flops", "training compute (FLOPs)", scale={"type": "log", "nice": False, "padding": 24})
+    x |= {"axis": {"labelExpr": "replace(format(datum.value, '.0e'), '+', '')", "tickCount": 4}}
+    y = _number("gain", "gain, as a share of the loss", axis={"format": ".1~%"})
+    at, band = {"x": x, "y": y, "color": _by_arm(names)}, {"y": y | {"field": "low"}, "y2": {"field": "high"}}
+    label = {"type": "text", "text": "real run", "align": "right", "dx": -8, "dy": -12}
+    layers: list[Chart] = [
+        {"mark": {"type": "area", "opacity": 0.2}, "encoding": at | band},
+        {"data": {"values": [{"gain": 0}]}, "mark": "rule", "encoding": {"y": y}},
+        {"mark": {"type": "line", "strokeDash": [5, 4]}, "encoding": at},
+        {"data": real, "mark": {"type": "rule", "size": 2}, "encoding": at | band},
+        {
+            "data": real,
+            "mark": {"type": "point", "shape": "diamond", "size": 160, "filled": True},
+            "encoding": at | TIP,
+        },
+        {"data": real, "mark": label, "encoding": {"x": x, "y": y}},
+        {"data": measured, "mark": {"type": "circle", "size": 110, "opacity": 1}, "encoding": at | TIP},
+    ]
+    return _chart("From the test models to the real run", layers, [row(stage, "") for stage in path.forecast], 170)
+
+
+def gains(decision: DecisionRecord, names: Sequence[str]) -> Chart:
+    rows = [
+        asdict(gain) | {"arm": arm.id, "tip": f"{arm.id}: gain {relative_text(gain)}"}
+        for arm in decision.arms
+        if (gain := arm.relative_gain)
+    ]
+    x = _number("value", "gain, as a share of the loss", axis={"format": ".1~%", "tickCount": 4})
+    at = {"y": _arm_axis(names), "x": x, "color": _by_arm(names), **TIP}
+    layers: list[Chart] = [
+        {"data": {"values": [{"value": 0}]}, "mark": "rule", "encoding": {"x": x}},
+        {"mark": {"type": "rule", "size": 3}, "encoding": at | {"x": x | {"field": "low"}, "x2": {"field": "high"}}},
+        {"mark": {"type": "point", "shape": "diamond", "size": 130, "filled": True, "opacity": 1}, "encoding": at},
+    ]
+    return _chart("The forecast for each cut", layers, rows, {"step": 30})
+
+
+def results(decision: DecisionRecord, race: Sequence[RaceRun], names: Sequence[str] = ()) -> Chart:
+    arms, size = [arm for arm in decision.arms if arm.params == decision.rung.params], short(decision.rung.params)
+    means = {"values": [{"arm": arm.id, "score": arm.score, "low": arm.low, "high": arm.high} for arm in arms]}
+    names = names or [arm.id for arm in decision.arms]
+    y, x = _arm_axis(names), _number("score", "loss (lower is better)", scale={"zero": False}, axis={"tickCount": 4})
     layers: list[Chart] = [
         {
             "data": means,
             "mark": {"type": "rule", "color": GREY, "size": 2},
             "encoding": {"y": y, "x": x | {"field": "low"}, "x2": {"field": "high"}},
         },
-        {"data": means, "mark": {"type": "tick", "color": "black", "thickness": 3}, "encoding": {"y": y, "x": x}},
-        {
-            "mark": {"type": "point", "color": BLUE, "size": 50},
-            "encoding": {"y": y, "x": x, "detail": {"field": "seed"}},
-        },
+        {"data": means, "mark": {"type": "tick", "color": INK, "thickness": 3}, "encoding": {"y": y, "x": x}},
+        {"mark": {"type": "circle", "size": 110}, "encoding": {"y": y, "x": x, "color": _by_arm(names), **TIP}},
     ]
-    rows = [{"arm": trial.arm, "seed": trial.seed, "score": trial.score} for trial in race]
-    return _chart("Each seed, with the mean and its 95% interval", layers, rows, {"step": 32})
-
-
-def budget_map(fitted: BudgetMap, budget_tokens: float) -> Chart:
-    names, reference, points = [arm.id for arm in fitted.arms], keeps_most(fitted.arms).id, fitted.points()
-    gains = [{name: 1 - loss / point.losses[reference] for name, loss in point.losses.items()} for point in points]
-    reach = max(0.01, *(max(gain.values()) for gain in gains))
     rows = [
-        {"tokens": point.tokens, "arm": name, "gain": gain[name]}
-        for point, gain in zip(points, gains, strict=True)
-        for name in names
+        {"arm": one.arm, "score": one.score}
+        | {"tip": f"{one.arm}, seed {one.seed}, {size} parameters: {one.score:.4f} {decision.unit}"}
+        for one in race
     ]
-    picks = [
-        {
-            "tokens": point.tokens,
-            "arm": point.pick,
-            "gain": gain[point.pick],
-            "pick": "measured" if point.measured else "extrapolated",
-        }
-        for point, gain in zip(points, gains, strict=True)
+    return _chart("Each test model, and the mean of its cut", layers, rows, {"step": 32})
+
+
+def budget_map(fitted: BudgetMap, budget_tokens: float, names: Sequence[str] = ()) -> Chart:
+    own, points = [arm.id for arm in fitted.arms], fitted.points()
+    names = list(dict.fromkeys([*names, *own]))
+    rows: list[dict[str, Any]] = [
+        {"tokens": point.tokens, "arm": name, "gain": 1 - loss, "picked": name == point.pick}
+        | {"tip": f"{name} at {short(point.tokens)} tokens: gain {loss_text(1 - loss)}"}
+        for point in points
+        for name, loss in point.losses.items()
     ]
+    reach = max(0.01, *(row["gain"] for row in rows))
     ticks = {"values": [step * 10**power for power in range(3, 17) for step in (1, 3)], "tickCount": 100}
     x = _number(
         "tokens",
@@ -198,24 +250,14 @@ def budget_map(fitted: BudgetMap, budget_tokens: float) -> Chart:
         scale={"type": "log", "nice": False},
         axis=TOKENS_AXIS | ticks,
     )
-    y = _number(
-        "gain", f"loss saved against {reference}", scale={"domain": [-1.5 * reach, 1.3 * reach]}, axis={"format": ".1%"}
-    )
-    shape = {
-        "field": "pick",
-        "type": "nominal",
-        "scale": {"domain": ["measured", "extrapolated"], "range": ["circle", "cross"]},
-    }
-    dash = {"field": "arm", "type": "nominal", "scale": {"domain": names}}
+    y = _number("gain", "forecast gain", scale={"domain": [-1.5 * reach, 1.3 * reach]}, axis={"format": ".1~%"})
+    at = {"x": x, "y": y, "color": _by_arm(names, own)}
     layers: list[Chart] = [
+        {"mark": {"type": "line", "clip": True}, "encoding": at | {"strokeDash": _dashed(names)}},
         {
-            "mark": {"type": "line", "clip": True},
-            "encoding": {"x": x, "y": y, "color": _by_arm(names), "strokeDash": dash},
-        },
-        {
-            "data": {"values": picks},
-            "mark": {"type": "point", "filled": True, "size": 45, "opacity": 1},
-            "encoding": {"x": x, "y": y, "color": _by_arm(names), "shape": shape},
+            "transform": [{"filter": "datum.picked"}],
+            "mark": {"type": "circle", "size": 45, "opacity": 1, "clip": True},
+            "encoding": at | TIP,
         },
         {
             "data": {"values": [{"tokens": budget_tokens}]},
@@ -223,17 +265,15 @@ def budget_map(fitted: BudgetMap, budget_tokens: float) -> Chart:
             "encoding": {"x": x},
         },
     ]
-    return _chart("The budget map; marks show the pick", layers, rows, 280) | {
-        "resolve": {"legend": {"shape": "independent"}}
-    }
+    return _chart("Each cut by budget; dots mark the pick", layers, rows, 280)
 
 
-def curves(race: Sequence[RaceRun]) -> Chart:
+def curves(race: Sequence[RaceRun], params: int, names: Sequence[str]) -> Chart:
     """Training losses are on each arm's own text, so their levels say nothing about which arm is better."""
     first = {trial.arm: trial for trial in reversed(race) if trial.curve}
-    names = list(dict.fromkeys(trial.arm for trial in race))
     rows = [
         {"arm": name, "tokens": tokens, "loss": loss}
+        | {"tip": f"{name}, seed {trial.seed}, {short(params)} parameters: {loss:.3f} nats at {short(tokens)} tokens"}
         for name, trial in first.items()
         for tokens, loss in trial.curve[1:]
     ]
@@ -242,18 +282,17 @@ def curves(race: Sequence[RaceRun]) -> Chart:
         for name, trial in first.items()
         for tokens in range(trial.unique_tokens, int(trial.curve[-1][0]), trial.unique_tokens)[:50]
     ]
-    encoding = {
+    at = {
         "x": _number("tokens", "tokens trained", axis=TOKENS_AXIS),
         "y": _number("loss", "training loss (nats)", scale={"zero": False}),
+        "color": _by_arm(names, [name for name in names if name in first]),
     }
-    dash = {"field": "arm", "type": "nominal", "scale": {"domain": names}}
+    diamond = {"type": "point", "shape": "diamond", "size": 70, "opacity": 1, "filled": True}
     layers: list[Chart] = [
-        {"mark": "line", "encoding": encoding | {"color": _by_arm(names), "strokeDash": dash}},
-        {
-            "data": {"values": ends},
-            "mark": {"type": "point", "shape": "diamond", "size": 70, "opacity": 1, "filled": True},
-            "encoding": encoding | {"color": _by_arm(names)},
-        },
+        {"mark": "line", "encoding": at | {"strokeDash": _dashed(names)}},
+        {"data": {"values": ends}, "mark": diamond, "encoding": at},
+        # Unseen, and large enough for a finger.
+        {"mark": {"type": "circle", "size": 250, "fillOpacity": 0}, "encoding": at | TIP},
     ]
     return _chart("Training curves; diamonds end epochs", layers, rows, 280)
 

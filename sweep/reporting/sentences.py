@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from keepline.quantities import flops, percent, short
-from keepline.sweep.method.arms import SAME_REPEATS, Arm
+from keepline.sweep.method.arms import NO_FILTER, SAME_REPEATS, Arm
 from keepline.sweep.method.budget import Budget
 from keepline.sweep.method.decision import Check, Decision, Gain
 from keepline.sweep.method.outlook import Outlook
@@ -44,63 +44,68 @@ def relative_text(gain: Gain) -> str:
     return f"{loss_text(gain.value)} ({loss_text(gain.low or 0)} to {loss_text(gain.high or 0)})"
 
 
+def named(arm: str) -> str:
+    return arm.replace(NO_FILTER, "no filter")
+
+
 def _advice(pick: Arm, budget: Budget) -> str:
-    epochs = epochs_text(pick.epochs)
     action = (
         f"Keep {pick.id}"
         if pick.rule.cut
-        else "Do not filter" + pick.id.removeprefix("no-filter").replace(" dedup", ", with dedup")
+        else "Do not filter" + pick.id.removeprefix(NO_FILTER).replace(" dedup", ", with dedup")
     )
+    epochs = epochs_text(pick.epochs)
+    copies = f"; with near-copies, a typical text comes up {repeats_text(pick)} times" * pick.has_copies
     return (
-        f"{action}: that is {percent(pick.share)} of the tokens, {short(pick.unique_tokens)} in all, "
-        f"and {epochs} epoch{'s' * (epochs != '1')} for a budget of {short(budget.tokens)}."
-    ) + f" With near-copies, it meets a typical text {epochs_text(pick.repeats)} times." * pick.has_copies
+        f"{action}. That leaves {percent(pick.share)} of the tokens ({short(pick.unique_tokens)}), "
+        f"or {epochs} epoch{'s' * (epochs != '1')} in a run of {short(budget.tokens)}{copies}."
+    )
 
 
 def _expectation(decision: Decision, target: str) -> list[str]:
-    filters = [one for one in decision.arms if one.arm.id != decision.reference]
-    if not filters:
+    if not decision.trajectory:
         return []
-    picked = [one for one in filters if one.arm == decision.pick]
-    shown = max(picked or filters, key=lambda one: (one.allowed, one.gain.value))
-    subject = "it" if picked else f"the best alternative, {shown.arm.id},"
-    said = [
-        f"In the real run, expect {subject} to gain {gain_text(shown.gain, decision.unit)} over {decision.reference} "
-        f"on {target}, or {loss_text(shown.relative_gain.value)} of the loss."
-    ]
+    shown = next(one for one in decision.arms if one.arm.id == decision.trajectory.arm)
+    subject = "it" if shown.arm == decision.pick else f"the best alternative, {shown.arm.id},"
     size = f"{short(decision.rung.params)} parameters on {short(decision.rung.tokens)} tokens"
     measured = gain_text(shown.proxy_gain) + f" at {short(shown.params)}" * (shown.params != decision.rung.params)
-    if decision.is_real:
-        return [*said, f"Trials at the real budget, {size}, measured {measured}."]
+    measured = measured if shown.was_compared else "it only against other cuts"
     beyond = f"the real run takes {short(decision.beyond)} times their compute"
-    return [*said, f"Proxies of {size} measured {measured}; {beyond}."]
+    return [
+        f"In the real run, expect {subject} to gain {gain_text(shown.gain, decision.unit)} over "
+        f"{named(decision.reference)} on {target}: {loss_text(shown.relative_gain.value)} of the loss.",
+        f"Runs of the real size, {size}, measured {measured}."
+        if decision.is_real
+        else f"Test models of {size} measured {measured}; {beyond}.",
+    ]
 
 
 def _verdict(decision: Decision) -> list[str]:
-    bound, tolerance = loss_text(decision.regret_bound), f"{100 * decision.tolerance:g}%"
+    bound, tolerance = loss_text(decision.regret_bound), f"your tolerance of {100 * decision.tolerance:g}%"
     if decision.verdict == "clear":
-        return ["The verdict is clear: nine times in ten, no other candidate does better in the real run."]
-    risk = f"Nine times in ten the pick loses at most {bound} of the loss to the best candidate"
+        return ["The verdict is clear: nine times in ten, no other cut tried does better in the real run."]
+    risk = f"Nine times in ten this choice gives up at most {bound} of the loss to the best cut"
     if decision.verdict == "tie":
-        rivals = _listed([name for name in decision.tied if name != decision.pick.id])
-        return [f"The verdict is a tie with {rivals}. {risk}, within the tolerance of {tolerance}."]
-    said = [f"The verdict is unresolved, limited by {decision.limited_by}: {'; '.join(decision.doubts)}."]
-    if decision.regret_bound > decision.tolerance:
-        said.append(f"{risk}, and the tolerance is {tolerance}.")
-    return said
+        rivals = _listed([named(name) for name in decision.tied if name != decision.pick.id])
+        return [f"The verdict is a tie with {rivals}. {risk}, which is within {tolerance}."]
+    over = [f"{risk}, which is over {tolerance}."] * (decision.regret_bound > decision.tolerance)
+    return [f"The verdict is unresolved: {'; '.join(decision.doubts)}.", *over]
 
 
 def _room(decision: Decision) -> list[str]:
     low, high = decision.safe_shares
-    said = [f"Cuts that keep {percent(low)} to {percent(high)} are forecast within tolerance of the best."] * (
+    return [f"Cuts that keep {percent(low)} to {percent(high)} are forecast to do about as well as the best."] * (
         low < high
     )
+
+
+def _passed_over(decision: Decision) -> list[str]:
     own = next(one for one in decision.arms if one.arm == decision.pick)
-    better = [one for one in decision.arms if one.gain.value > own.gain.value]
+    better, said = [one for one in decision.arms if one.gain.value > own.gain.value], []
     if barred := [one.arm.id for one in better if not one.allowed]:
         said.append(f"Passed over for losing more than an evaluation's max_loss: {_listed(barred)}.")
     if any(one.allowed and one.relative_gain.value - own.relative_gain.value > decision.tolerance for one in better):
-        said.append("Another arm is forecast to do better, but the trials do not yet show that its lead is not luck.")
+        said.append("Another cut is forecast to do better, but the runs do not yet show that its lead is not luck.")
     return said
 
 
@@ -112,18 +117,18 @@ def _what_next(decision: Decision) -> list[str]:
     if not (run := decision.next_run):
         return ["No run that costs less than the real one would narrow this much, so take the pick."]
     return [
-        f"Next, train {_listed(run.arms)} with {short(run.params)} parameters on {short(run.tokens)} tokens, "
-        f"{run.seeds} new seed{'s' * (run.seeds > 1)} each: {flops(run.flops)} FLOPs. "
-        f"Expect a bound of {loss_text(run.regret_bound)} from it."
+        f"To be surer, train {_listed(list(map(named, run.arms)))} with {short(run.params)} parameters on "
+        f"{short(run.tokens)} tokens, {run.seeds} seed{'s' * (run.seeds > 1)} each ({flops(run.flops)} FLOPs). "
+        f"That should bring {loss_text(decision.regret_bound)} down to {loss_text(run.regret_bound)}."
     ]
 
 
 def about_outlook(outlook: Outlook) -> list[str]:
     """What an allowance can give, before it is spent."""
-    tolerance = f"the tolerance of {100 * outlook.tolerance:g}%"
+    tolerance = f"your tolerance of {100 * outlook.tolerance:g}%"
     said = (
-        f"At this distance, expect each filter's gain to within {loss_text(outlook.half_width)} of the loss either "
-        f"way, and a close call between two cuts to cost at most {loss_text(outlook.regret_bound)}"
+        f"The forecast of a cut's gain should then be good to {loss_text(outlook.half_width)} of the loss either way, "
+        f"and a close call between two cuts should cost at most {loss_text(outlook.regret_bound)}"
     )
     if outlook.regret_bound <= outlook.tolerance:
         return [f"{said}, which is within {tolerance}."]
@@ -168,20 +173,14 @@ def _suite(decision: Decision) -> list[str]:
     return said
 
 
-def summarise(decision: Decision, budget: Budget, files: Mapping[str, str]) -> list[str]:
-    """`files` gives the file that each evaluation came from."""
-    target = (
-        _listed([f"{name} ({files[name]})" if files.get(name) else name for name in decision.decided_by]) or "nothing"
-    )
-    diverged = [f"{decision.diverged} trials diverged and were left out."] if decision.diverged else []
-    return [
-        _advice(decision.pick, budget),
-        *(_expectation(decision, target) if decision.decided_by else []),
-        *_verdict(decision),
-        *_room(decision),
-        *_what_next(decision),
-        *_suite(decision),
-        *(_check(check, decision.unit) for check in decision.checks),
-        *diverged,
-        *decision.notes,
-    ]
+def answer(decision: Decision, budget: Budget, files: Mapping[str, str]) -> list[str]:
+    """What to do, what to expect, how sure that is, and what next. `files` gives each evaluation's file."""
+    target = _listed([f"{name} ({files[name]})" if files.get(name) else name for name in decision.decided_by])
+    expected = _expectation(decision, target) if target else []
+    return [_advice(decision.pick, budget), *expected, *_verdict(decision), *_room(decision), *_what_next(decision)]
+
+
+def remarks(decision: Decision) -> list[str]:
+    checks = [_check(check, decision.unit) for check in decision.checks]
+    diverged = [f"{decision.diverged} trials diverged and were left out."] * bool(decision.diverged)
+    return [*_passed_over(decision), *_suite(decision), *checks, *diverged, *decision.notes]

@@ -5,7 +5,7 @@ from keepline.quantities import flops, percent, short
 from keepline.sweep.config.settings import Config
 from keepline.sweep.method.budget_map import Point
 from keepline.sweep.planning.plan import Plan
-from keepline.sweep.reporting.sentences import about_outlook
+from keepline.sweep.reporting.sentences import about_outlook, named
 
 SET_ASIDE = {
     "empty": "empty",
@@ -65,12 +65,13 @@ def about_sweep(plan: Plan) -> list[str]:
         return [f"`run` would stop: {plan.obstacle}."]
     ladder, top, arms = outline.ladder, outline.ladder.top, len(outline.first_trials)
     said = [
-        f"`run` trains {arms} arms with {short(top.params)} parameters on {short(top.tokens)} tokens: "
+        f"`run` first trains {arms} small test models, each of {short(top.params)} parameters on "
+        f"{short(top.tokens)} tokens: "
         f"{flops(arms * top.flops)} FLOPs."
     ]
     said.append(
-        f"It then adds trials where they matter, about {flops(outline.likely_flops)} FLOPs in all, "
-        f"and at most {flops(ladder.allowance)} (sweep.flops)."
+        f"It then trains more only where that matters: up to about {flops(outline.likely_flops)} FLOPs in all, "
+        f"and never over {flops(ladder.allowance)} (sweep.flops)."
     )
     share = outline.likely_flops / plan.budget.flops
     more = f"{share:,.1f} times the real run's compute; lower sweep.flops to spend less"
@@ -78,10 +79,10 @@ def about_sweep(plan: Plan) -> list[str]:
     neediest = max(outline.first_trials, key=lambda trial: trial.unique_tokens / trial.arm.sample_tokens)
     if neediest.unique_tokens > (held := neediest.arm.sample_tokens):
         said.append(
-            f"`run` may skip an arm: a proxy for {neediest.arm.id} needs {short(neediest.unique_tokens)} "
+            f"`run` may skip a cut: a test model for {neediest.arm.id} needs {short(neediest.unique_tokens)} "
             f"unique tokens of its own vocabulary, and the sample holds {short(held)} of the study's."
         )
-    beyond = f"The real run is {short(plan.budget.flops / ladder.top.flops)} times the compute of the largest proxy."
+    beyond = f"The real run is {short(plan.budget.flops / ladder.top.flops)} times the compute of a test model."
     return [
         *said,
         "These trials are at the real budget." if ladder.is_real else beyond,
@@ -90,10 +91,9 @@ def about_sweep(plan: Plan) -> list[str]:
 
 
 def about_point(point: Point) -> str:
-    basis = "within" if point.measured else "extrapolated beyond"
     return (
-        f"For {short(point.tokens)} tokens the budget map picks {point.pick}, {basis} the epochs that were measured. "
-        "It assumes the target and the tokens per parameter of the runs that it was fitted on."
+        f"For a run of {short(point.tokens)} tokens, the {'measured' if point.measured else 'forecast'} best is "
+        f"{named(point.pick)}. This assumes the study's evaluation, and its tokens per parameter."
     )
 
 

@@ -55,14 +55,14 @@ def show_plan(plan: Plan) -> None:
         )
     table(
         [
-            "arm",
+            "cut",
             "tokens kept",
             "documents",
-            "unique U",
-            "95% for U",
-            "epochs E",
+            "unique tokens",
+            "95% interval",
+            "epochs",
             "repeats",
-            "effective",
+            "worth as fresh",
             "best split",
             "",
         ],
@@ -84,13 +84,13 @@ def show_decision(decision: Decision) -> None:
                 epochs_text(one.arm.repeats) * one.arm.has_copies,
                 str(one.seeds),
                 f"{one.score:.4f}{size}",
-                f"{one.proxy_gain.value:.4f}" * compared,
+                f"{one.proxy_gain.value:.4f}" * (compared and one.was_compared),
                 relative_text(one.relative_gain) * compared,
                 status if one.allowed else "over a max_loss",
             ]
         )
     forecast = "real run's gain (95% interval)"
-    table(["arm", "kept", "epochs", "repeats", "seeds", decision.unit, "measured gain", forecast, ""], rows)
+    table(["cut", "kept", "epochs", "repeats", "seeds", decision.unit, "test models' gain", forecast, ""], rows)
     if len(decision.evaluations) > 1:
         rows = [
             [
@@ -106,13 +106,5 @@ def show_decision(decision: Decision) -> None:
 
 def show_map(budget_map: BudgetMap) -> None:
     shares = {arm.id: arm.share for arm in budget_map.arms}
-    rows = [
-        [
-            f"{short(point.tokens)} tokens",
-            point.pick,
-            percent(shares[point.pick]),
-            "measured" if point.measured else "extrapolated",
-        ]
-        for point in budget_map.ranges()
-    ]
-    table(["from a budget of", "best arm", "kept", ""], rows)
+    rows = [[f"{short(one.tokens)} tokens", one.pick, percent(shares[one.pick])] for one in budget_map.ranges()]
+    table(["from a budget of", "the best cut is forecast to be", "kept"], rows)

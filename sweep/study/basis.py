@@ -22,11 +22,18 @@ SEARCH = ("pool", "trainer", "budget", "search", "top_rung")
 _WORDS = {
     "pool": "corpus or filter",
     "budget": "budget",
-    "target": "deciding evaluation",
+    "target": "deciding evaluation or table of runs",
     "trainer": "trainer",
     "search": "set of thresholds or sweep settings",
     "top_rung": "size of proxy",
 }
+
+
+def _joined(config: Config) -> str:
+    if not (runs := config.runs):
+        return ""
+    content = Path(runs.path).read_bytes().hex() if runs.path and Path(runs.path).is_file() else ""
+    return digest(runs.model_dump(mode="json", exclude={"path", "uri"}), content)
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class Basis:
         return cls(
             pool=pool,
             budget=(budget.params, budget.tokens),
-            target=target_of(config.eval, [one.key for one in evaluations]) if evaluations else None,
+            target=target_of(config.eval, [one.key for one in evaluations]) + _joined(config) if evaluations else None,
             trainer=digest(asdict(trainer.recipe), proxy_tokenizer and Path(proxy_tokenizer).name, own and own.version),
             search=digest(thresholds, config.corpus.dedup, sweep, trainer.params, TRAINER_VERSION),
         )

@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from keepline.errors import InputError
 from keepline.rules import Rule
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget_map import BudgetMap
 from keepline.sweep.method.decision import EvalSummary, Gain
 from keepline.sweep.method.ladder import Rung
+from keepline.sweep.method.trajectory import Trajectory
 from keepline.sweep.method.trials import DECIDING_ROLES, Trial
 from keepline.sweep.study.basis import DECISION, MAP, SEARCH, Basis
 
@@ -57,6 +60,7 @@ class ArmRecord:
     low: float | None
     high: float | None
     params: int
+    relative_gain: Gain | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,11 @@ class DecisionRecord:
     regret_bound: float | None = None
     tolerance: float | None = None
     safe_shares: tuple[float, float] | None = None
+    trajectory: Trajectory | None = None
+
+
+def decision_record(stored: Mapping[str, Any]) -> DecisionRecord:
+    return TypeAdapter(DecisionRecord).validate_python(stored)
 
 
 @dataclass(frozen=True)

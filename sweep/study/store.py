@@ -29,7 +29,7 @@ CACHES = ("cache", "scores", "tokenizers", "classifiers")
 
 
 class Files(NamedTuple):
-    """The single files of a study, by their names under `out`."""
+    """The single files of a study and its folder of waiting trials, by their names under `out`."""
 
     plan: Path = Path("plan.json")
     decision: Path = Path("decision.json")
@@ -41,6 +41,7 @@ class Files(NamedTuple):
     backtest: Path = Path("backtest.json")
     backtest_trials: Path = Path("backtest.csv")
     mlflow: Path = Path("mlflow.db")
+    pending: Path = Path("pending")
 
     @classmethod
     def under(cls, out: str | Path) -> Self:

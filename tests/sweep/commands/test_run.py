@@ -102,7 +102,7 @@ def test_failed_trials_leave_no_decision_and_the_rest_are_kept(runnable, launche
 
     run_job = worker.run_job
     monkeypatch.setattr(worker, "run_job", flaky)
-    with pytest.raises(TrialsFailed, match="3 of 3 trials failed.*out of memory"):
+    with pytest.raises(TrialsFailed, match="3 of 6 trials failed.*out of memory"):
         keepline.run(runnable)
     assert not Path(runnable["out"], "decision.json").exists()
     monkeypatch.setattr(worker, "run_job", run_job)

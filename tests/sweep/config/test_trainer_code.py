@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from keepline import InputError
-from keepline.sweep.config.trainer_code import CustomTrainer
 from keepline.sweep.execution import custom_trainer
 
 ARGUMENTS = ("--key=FAKE1", "FAKE2", "-pFAKE3", "https://me:FAKE4@host/x", "Bearer FAKE5", "{seed}FAKE6", "pw")
@@ -16,10 +15,10 @@ sys.exit(3)
 
 
 def failure(command, folder):
-    trainer, trial = CustomTrainer(None, command, "", str(folder)), {"folder": str(folder), "seed": 7}
+    trial = {"folder": str(folder), "seed": 7}
     with pytest.raises(InputError) as caught:
-        custom_trainer._run_command(trainer, trial, folder / "stderr.log")
-    return str(caught.value), (folder / "stderr.log").read_text()
+        custom_trainer._run_command(command, str(folder), trial, folder / "stderr.log")
+    return str(caught.value), "".join(file.read_text() for file in folder.glob("stderr.log"))
 
 
 def test_arguments_that_a_command_echoes_are_masked(tmp_path):

@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -99,7 +100,9 @@ def test_the_map_predicts_budgets_that_it_was_not_fitted_on():
         assert truth[fitted.at(tokens).pick] - min(truth.values()) < 0.004
     shares = [next(arm.share for arm in fitted.arms if arm.id == point.pick) for point in fitted.ranges()]
     assert shares == sorted(shares) and (shares[0], shares[-1]) == (0.3, 1)
-    assert fitted.at(1e11).measured and not fitted.at(5e12).measured
+    for before, point in pairwise(fitted.ranges()):
+        assert [fitted.at(point.tokens * times).pick for times in (0.98, 1)] == [before.pick, point.pick]
+    assert fitted.at(question.ladder.top.tokens).measured and not fitted.at(question.budget.tokens).measured
 
 
 def test_the_map_does_not_trust_a_proxy_that_feels_no_repetition():
@@ -116,3 +119,15 @@ def test_a_trainer_that_pays_dearly_for_repeats_is_not_taken_for_a_noisy_one():
     decision, results, question = study(mean, pool=2e8, noise=0.002, map=True, flops=2e15)
     assert (decision.pick.share, decision.verdict) == (0.7, "clear")
     assert fit_map(results, question).at(1.5e9).pick == "no-filter"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_queue_is_asked_at_most_four_times(seed):
+    best, rounds = np.random.default_rng(seed).uniform(0.15, 0.9), []
+    options = {"refine": True, "map": True, "control": True, "seeds": 5, "flops": 3e15}
+    decision, results, _ = study(
+        lambda trial: 2.5 + 0.05 * math.log(trial.arm.share / best) ** 2, seed, rounds=rounds, **options
+    )
+    assert len(rounds) <= 4 and decision.flops_spent <= 3e15
+    assert 0.05 * math.log(decision.pick.share / best) ** 2 < 0.02
+    assert decision.pick.id in {one.trial.arm.id for one in results if one.trial.role == "confirm"} | {"no-filter"}

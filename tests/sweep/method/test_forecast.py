@@ -18,7 +18,7 @@ from keepline.sweep.method.outlook import outlook
 from keepline.sweep.method.step import CALIBRATED, PUBLISHED_COST
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import Result, trials_of
-from keepline.sweep.reporting.sentences import summarise
+from keepline.sweep.reporting.sentences import answer
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 QUESTION = study(lambda trial: 2.5)[2]
@@ -137,7 +137,7 @@ def test_every_answer_comes_from_the_one_forecast(seed):
     if run := decision.next_run:
         assert len(run.arms) >= 2 and run.flops < question.budget.flops and run.regret_bound < decision.regret_bound
     elif decision.verdict == "unresolved":
-        assert "take the pick" in " ".join(summarise(decision, question.budget, {}))
+        assert "take the pick" in " ".join(answer(decision, question.budget, {}))
 
 
 def test_the_next_run_gives_about_the_bound_that_it_promised():

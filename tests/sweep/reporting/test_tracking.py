@@ -8,6 +8,7 @@ import urllib.request
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
 import keepline
@@ -45,6 +46,13 @@ def test_the_store_mirrors_the_records_and_a_server_that_was_down_is_caught_up(
     assert sorted(run.data.metrics["speeches"] for run in children) == sorted(outcome.trials.speeches)
     assert {"unique_yield", "epochs", "effective_tokens"} <= set(children[0].data.metrics)
     assert len(client.get_metric_history(children[0].info.run_id, "train_loss")) == 40
+    seconds = [(run.info.end_time - run.info.start_time) / 1000 for run in children]
+    assert sorted(seconds) == pytest.approx(sorted(outcome.trials.seconds), abs=0.06)
+    assert len({run.info.run_name[:16] for run in children}) == len(children)
+    assert all("threshold" in run.data.metrics and run.data.tags["compared"] == parent.info.run_id for run in children)
+    assert outcome.answer[0] in parent.data.tags["mlflow.note.content"]
+    again = keepline.fit("mlflow:keepline", "metric=speeches", f"uri=sqlite:///{runnable['out']}/mlflow.db").decision
+    assert (again.pick.id, again.proxy_gain.value) == (outcome.decision.pick.id, outcome.decision.proxy_gain.value)
     assert not (tmp_path / "mlruns").exists() and not (tmp_path / "study").exists()
 
     # A second study logs to the first one's store, which `keepline ui` serves as a real MLflow server.

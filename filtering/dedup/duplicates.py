@@ -75,11 +75,10 @@ def _distinct_words(
         yield batch, batch.start + np.flatnonzero(chosen), matching_words(list(compress(batch.texts, chosen)), exact)
 
 
-def band_keys(words: Words) -> tuple[np.ndarray, np.ndarray]:
-    """Which documents are long enough to compare, and a row of keys for each of those. Near-copies share a key."""
+def band_keys(flat: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From shingles: which documents have any, and a row of keys for each of those. Near-copies share a key."""
     from rensa import RMinHash
 
-    flat, offsets = shingles(words)
     long_enough = np.diff(offsets) > 0
     if not long_enough.any():
         return long_enough, np.empty((0, BANDS), np.uint64)
@@ -95,7 +94,7 @@ def _near_keys(preference: Preference, table: ShardTable, shard_split: ShardSpli
     columns = TableColumns(table)
     (tiers, ranks), hashes = preference.order(columns), columns.get("hash_high")
     for _, rows, words in _distinct_words(columns, shard_split, exact=False):
-        long_enough, keys = band_keys(words)
+        long_enough, keys = band_keys(*shingles(words))
         if len(rows := np.repeat(rows[long_enough], BANDS)):
             yield Keyed(keys.ravel(), np.zeros(len(rows), np.uint64), tiers[rows], ranks[rows], hashes[rows], rows)
 

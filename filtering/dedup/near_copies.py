@@ -16,7 +16,7 @@ from keepline.filtering.readers.sampling import shards_to_sample
 from keepline.filtering.readers.shard_splits import ShardSplit, scan_splits
 from keepline.filtering.tables.scoring import below_share
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns
-from keepline.filtering.text.ngrams import matching_words
+from keepline.filtering.text.ngrams import byte_shingles
 from keepline.filtering.workspace import Workspace
 from keepline.rules import Rule
 
@@ -39,7 +39,7 @@ def _keys(share: float, table: ShardTable, shard_split: ShardSplit) -> np.ndarra
     for batch in read_documents(table.shard, table.reading, (), shard_split) if chosen.any() else ():
         rows = batch.start + np.flatnonzero(chosen[batch.rows])
         keys = np.repeat(columns.get("hash_high")[rows, None], 2 + BANDS, axis=1)
-        long_enough, bands = band_keys(matching_words(list(compress(batch.texts, chosen[batch.rows]))))
+        long_enough, bands = band_keys(*byte_shingles(list(compress(batch.encoded, chosen[batch.rows]))))
         keys[:, 0], keys[:, 1], keys[long_enough, 2:] = table.index, rows, bands
         found.append(keys)
     return np.concatenate(found)

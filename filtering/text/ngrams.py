@@ -171,3 +171,19 @@ def shingles(words: Words, n: int = 5) -> tuple[Hashes, Positions]:
     """
     hashes, first = words.ngrams(n)
     return scramble(hashes), np.searchsorted(first, np.concatenate([[0], np.cumsum(words.counts)]))
+
+
+def byte_shingles(encoded: Sequence[bytes]) -> tuple[Hashes, Positions]:
+    """As `shingles`, at a sixth of the cost: the 24 bytes from each space, or letter of a script without spaces.
+
+    Case and punctuation count here, as they do to a tokenizer.
+    """
+    padding = b"!" * 24
+    buffer = padding.join([*encoded, b""])
+    data = np.frombuffer(buffer, np.uint8)
+    eights = np.ndarray(max(0, len(buffer) - 7), "<u8", buffer, strides=(1,))
+    starts, multiplier = np.flatnonzero((data <= 0x20) | (data >= 0xE0)), np.uint64(_MULTIPLIER)
+    hashes = scramble(
+        (eights[starts] * multiplier ^ eights[starts + 8] >> np.uint64(1)) * multiplier + eights[starts + 16]
+    )
+    return hashes, np.searchsorted(starts, np.cumsum([0, *(len(one) + len(padding) for one in encoded)]))

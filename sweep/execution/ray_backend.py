@@ -21,7 +21,7 @@ from keepline.errors import InputError, log
 from keepline.files import remote, remove
 from keepline.sweep.config.settings import RaySettings
 from keepline.sweep.execution.jobs import Job
-from keepline.workers import KILLED, Item, Result, cores, gpu_count
+from keepline.workers import KILLED, Item, Result, cores, has_gpu
 
 RETRIES = 2
 OBJECT_STORE_BYTES = 100_000_000
@@ -159,7 +159,7 @@ class RayBackend:
     def _resources(self) -> dict[str, float]:
         cpus, gpus = self._settings.cpus_per_trial, self._settings.gpus_per_trial
         if gpus is None:
-            gpus = float(bool(self._total("GPU") if self._settings.address else gpu_count()))
+            gpus = float(bool(self._total("GPU") if self._settings.address else has_gpu()))
         if gpus and not self._settings.address and not self._total("GPU"):
             raise InputError("ray.gpus_per_trial asks for a GPU, and this machine has none; leave it out")
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]

@@ -42,7 +42,8 @@ class Group:
 class Audit:
     """Sources are counted in full, and the rest over `sampled` documents. `words` are those that `focus` depletes.
 
-    `hardest_hit` is the grouping and the group of which the picked cut keeps least.
+    `hardest_hit` is the grouping and the largest group that the pick nearly wipes out, or else the one
+    that it keeps least of.
     """
 
     sampled: int
@@ -247,5 +248,6 @@ def audit_arms(
         if arm.threshold is not None
     }
     words = _depleted_words(sample.table["words"].to_pylist(), present, kept[focus.id] & present)
-    hardest = min(hit, key=lambda pair: (round(pair[1].kept[focus.id], 2), -pair[1].share), default=None)
+    floor = WIPED_OUT * focus.share
+    hardest = min(hit, key=lambda pair: (max(floor, pair[1].kept[focus.id]), -pair[1].share), default=None)
     return Audit(len(table), focus.id, groups, warnings, words, examples, hardest)

@@ -34,7 +34,7 @@ from keepline.sweep.study.records import Answers
 from keepline.sweep.study.store import Study
 from keepline.sweep.study.tabular import frame
 from keepline.trainers.shapes import GRID, Shape
-from keepline.workers import gpu_count
+from keepline.workers import has_gpu
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,10 +50,12 @@ class Outline:
     first_trials: Sequence[Trial]
     likely_flops: float
     outlook: Outlook
+    device: str
 
     def to_json(self, budget: Budget) -> dict[str, Any]:
         ladder = self.ladder
         return {
+            "device": self.device,
             "allowance": ladder.allowance,
             "likely_flops": self.likely_flops,
             "at_real_budget": ladder.is_real,
@@ -176,15 +178,14 @@ def _outline(
     budget, sweep, trainer = config.budget.resolve(), config.sweep, config.trainer
     _check_runnable(config, arms, budget)
     arms = [arm for arm in arms if not arm.skipped]
-    default = DEFAULT_FLOPS["gpu" if config.ray.gpus_per_trial or gpu_count() else "cpu"]
-    ladder = choose_ladder(budget, len(arms), sweep, trainer.recipe, shapes, default, trainer.params, trained)
-    likely = min(ladder.allowance, trials_wanted(len(arms), sweep) * ladder.top.flops)
-    return Outline(
-        ladder,
-        first_trials(arms, ladder, first_seeds(sweep, trainer.is_custom)),
-        likely,
-        outlook(arms, question_of(config, evaluations, ladder), sweep),
+    asked = config.ray.gpus_per_trial
+    device = "gpu" if (has_gpu() if asked is None else asked) else "cpu"
+    ladder = choose_ladder(
+        budget, len(arms), sweep, trainer.recipe, shapes, DEFAULT_FLOPS[device], trainer.params, trained
     )
+    likely = min(ladder.allowance, trials_wanted(len(arms), sweep) * ladder.top.flops)
+    first = first_trials(arms, ladder, first_seeds(sweep, trainer.is_custom))
+    return Outline(ladder, first, likely, outlook(arms, question_of(config, evaluations, ladder), sweep), device)
 
 
 def _pool_key(config: Config, tally: Tally, scale: Scale) -> str:

@@ -74,7 +74,7 @@ def _by_arm(names: Sequence[str], legend: Sequence[str] = ()) -> Chart:
 def _dashed(names: Sequence[str]) -> Chart:
     """Colours come round again, so later arms are told apart by their dashes too."""
     dashes = [[1, 0] if index < len(PALETTE) else [index // len(PALETTE) * 4, 3] for index in range(len(names))]
-    return {"field": "arm", "type": "nominal", "scale": {"domain": list(names), "range": dashes}, "legend": None}
+    return {"field": "arm", "type": "nominal", "scale": {"domain": list(names), "range": dashes}}
 
 
 def score_distribution(name: str, distribution: Distribution, arms: Sequence[Arm]) -> Chart:
@@ -151,7 +151,8 @@ def yields(arms: Sequence[Arm]) -> Chart:
 
 
 def epochs(arms: Sequence[Arm]) -> Chart:
-    encoding = {"y": _arm_axis([arm.id for arm in arms]), "x": _number("epochs", "epochs")}
+    room = {"domainMax": 1.3 * max(arm.epochs for arm in arms)}
+    encoding = {"y": _arm_axis([arm.id for arm in arms]), "x": _number("epochs", "epochs", scale=room)}
     layers: list[Chart] = [
         {"mark": {"type": "bar", "size": 14}, "encoding": encoding | {"color": _by_arm([arm.id for arm in arms])}},
         {

@@ -71,7 +71,7 @@ def about_sweep(plan: Plan) -> list[str]:
     ]
     said.append(
         f"It then trains more only where that matters: up to about {flops(outline.likely_flops)} FLOPs in all, "
-        f"and never over {flops(ladder.allowance)} (sweep.flops)."
+        f"and never over {flops(ladder.allowance)} (sweep.flops, whose default here is for a {outline.device.upper()})."
     )
     share = outline.likely_flops / plan.budget.flops
     more = f"{share:,.1f} times the real run's compute; lower sweep.flops to spend less"

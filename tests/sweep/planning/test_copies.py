@@ -81,3 +81,14 @@ def test_a_proxy_from_a_sample_makes_up_for_the_copies_that_it_cannot_meet(copie
     assert sampled.repeats == pytest.approx(8, rel=0.25) and sampled.arm.copies.low < 7 < sampled.arm.copies.high
     # A quarter of seven other copies are in the sample.
     assert sampled.rung.tokens / sampled.unique_tokens == pytest.approx(8 / (1 + 7 / 4), rel=0.15)
+
+
+def test_copies_are_found_in_a_script_without_spaces(config, tmp_path):
+    generator = np.random.default_rng(0)
+    texts = ["".join(map(chr, generator.integers(0x4E00, 0x5000, 300))) for _ in range(20)]
+    write_jsonl(
+        tmp_path / "zh.jsonl", [{"text": text + end} for text in texts for end in ("", "好", "是的")] + [{"text": "a"}]
+    )
+    assert keepline.plan(config, f"corpus={tmp_path / 'zh.jsonl'}").all_arms[0].copies.pool == pytest.approx(
+        2, rel=0.01
+    )

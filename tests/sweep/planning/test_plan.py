@@ -8,6 +8,7 @@ import pytest
 from samples import read_jsonl, token_counts, write_jsonl, yields
 
 import keepline
+from keepline import workers
 from keepline.filtering.readers import documents as documents_module
 from keepline.sweep.config.loading import load_config
 
@@ -204,3 +205,14 @@ def test_intervals_cover_when_the_pools_size_is_itself_estimated(config):
         intervals = {arm.id: arm.interval for arm in plan.all_arms}
         covered += [intervals[arm.id][0] <= arm.unique_tokens <= intervals[arm.id][1] for arm in truth]
     assert sum(covered) >= 0.92 * len(covered)
+
+
+@pytest.mark.parametrize(
+    ("probe", "asked", "device"), [("pass", "null", "gpu"), ("pass", 0, "cpu"), ("raise SystemExit(1)", "null", "cpu")]
+)
+def test_a_sweep_is_sized_for_a_gpu_only_if_it_will_have_one(config, probe, asked, device, monkeypatch):
+    monkeypatch.setattr(workers, "GPU_DRIVERS", [config["corpus"]["path"]])
+    monkeypatch.setattr(workers, "GPU_PROBE", probe)
+    monkeypatch.setattr("keepline.sweep.planning.plan.has_gpu", workers.has_gpu.__wrapped__)
+    outline = keepline.plan(config, f"ray.gpus_per_trial={asked}").outline
+    assert (outline.device, outline.ladder.allowance > 1e15) == (device, device == "gpu")

@@ -21,6 +21,5 @@ _READERS = {
     ".md": "plain:read",
     ".raw": "plain:read",
     "lines": "plain:read_lines",
-    "hub": "hub:read",
 }
 FORMATS: dict[str, Reader] = {kind: resolve_name(f"{__name__}.{name}") for kind, name in _READERS.items()}

@@ -17,6 +17,7 @@ from isal import igzip, isal_zlib
 from keepline.errors import InputError
 from keepline.files import filesystem_of
 from keepline.filtering.formats import zstd
+from keepline.filtering.formats.hub_files import HubFile
 
 MAX_RECORD_CHARS = 256_000_000
 BLOCK_CHARS = 2_000_000
@@ -46,7 +47,7 @@ class Shard:
     """The unit of work: one file, or a group of one-document text files.
 
     `names` are the files' paths within the corpus, free of credentials. `columns` and `quoted` are the settings of
-    those names, for a CSV or TSV file.
+    those names, for a CSV or TSV file. A sample may read only some `row_groups` of a Parquet file.
     """
 
     urls: tuple[str, ...]
@@ -56,6 +57,7 @@ class Shard:
     fingerprint: str = ""
     columns: tuple[str, ...] | None = None
     quoted: bool | None = None
+    row_groups: tuple[int, ...] | None = None
 
     @property
     def name(self) -> str:
@@ -131,7 +133,10 @@ def split_name(name: str) -> tuple[str, str]:
 def open_bytes(url: str) -> Iterator[IO[bytes]]:
     """The decompressed content of a local or remote file."""
     with ExitStack() as stack:
-        if "://" in url:
+        file: Any
+        if isinstance(url, HubFile):
+            file = stack.enter_context(io.BufferedReader(url.open()))
+        elif "://" in url:
             filesystem, path = filesystem_of(url)
             file = stack.enter_context(filesystem.open(path, "rb"))
         else:

@@ -3,14 +3,17 @@
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keepline.filtering.formats import arrow_values
+from keepline.filtering.formats import arrow_values, row_groups
 from keepline.filtering.formats.arrow_rows import without_views
-from keepline.filtering.formats.base import BLOCK_CHARS, Block, Shard, TableWriter, Wanted, open_bytes
+from keepline.filtering.formats.base import BLOCK_CHARS, Block, Shard, TableWriter, Wanted, open_bytes, split_name
+from keepline.filtering.formats.hub_files import HubFile
+from keepline.filtering.formats.ranges import PieceReader
 from keepline.filtering.records.fields import below
 
 BATCH_ROWS = 2048
@@ -33,8 +36,7 @@ class ParquetWriter(pq.ParquetWriter):
         super().write_table(pa.Table.from_arrays(columns, schema=self.schema), row_group_size)
 
 
-def blocks(batches: Iterable[pa.RecordBatch], wanted: Wanted, writer: TableWriter) -> Iterator[Block]:
-    row = 1
+def blocks(batches: Iterable[pa.RecordBatch], wanted: Wanted, writer: TableWriter, row: int = 1) -> Iterator[Block]:
     for batch in batches:
         step = max(1, len(batch) * BLOCK_CHARS // max(1, batch.nbytes))
         for start in range(0, len(batch), step):
@@ -55,10 +57,27 @@ def _int96_unit(file: IO[bytes], parquet: Any, columns: list[str]) -> str:
     return "ns"
 
 
+def _open_unbuffered(shard: Shard) -> Any:
+    """A buffer would run on into the next column."""
+    url = shard.urls[0]
+    return url.open() if isinstance(url, HubFile) and not split_name(url)[1] else open_bytes(url)
+
+
+def row_group_sizes(shard: Shard) -> list[int]:
+    if not shard.size:
+        return []
+    with _open_unbuffered(shard) as file:
+        metadata = pq.read_metadata(file)
+    sizes = [0] * metadata.num_row_groups
+    for chunk in row_groups.chunks(metadata):
+        sizes[chunk.group] += chunk.size
+    return sizes
+
+
 def read_parquet(shard: Shard, wanted: Wanted) -> Iterator[Block]:
     if not shard.size:
         return
-    with open_bytes(shard.urls[0]) as file:
+    with _open_unbuffered(shard) as file:
         opened = partial(pq.ParquetFile, file, buffer_size=1 << 20, pre_buffer=False)
         parquet, columns = opened(), None
         writer: TableWriter = ParquetWriter
@@ -68,7 +87,16 @@ def read_parquet(shard: Shard, wanted: Wanted) -> Iterator[Block]:
             alone = all(column.logical_type.type != "TIMESTAMP" for column in parquet.schema)
             writer = partial(ParquetWriter, use_deprecated_int96_timestamps=alone)
             parquet = opened(coerce_int96_timestamp_unit=_int96_unit(file, parquet, int96))
-        yield from blocks(parquet.iter_batches(BATCH_ROWS, columns=columns, use_threads=False), wanted, writer)
+        if isinstance(file, PieceReader):
+            file.avoid(row_groups.unwanted(parquet.metadata, columns, shard.row_groups))
+        batches = partial(parquet.iter_batches, BATCH_ROWS, columns=columns, use_threads=False)
+        if shard.row_groups is None:
+            yield from blocks(batches(), wanted, writer)
+            return
+        rows = (parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups))
+        firsts = list(accumulate(rows, initial=1))
+        for group in shard.row_groups:
+            yield from blocks(batches(row_groups=[group]), wanted, writer, firsts[group])
 
 
 def new_arrow_file(file: IO[bytes], schema: pa.Schema) -> Any:

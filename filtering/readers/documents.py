@@ -1,6 +1,7 @@
 """A shard as batches of documents: each record's text, or the reason that it has none."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property, partial
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from keepline.errors import InputError
 from keepline.filtering.formats import FORMATS
 from keepline.filtering.formats.base import CORRUPT, Block, Broken, Record, Shard, Wanted
+from keepline.filtering.formats.ranges import Unfetched
 from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shard_splits import WHOLE, ShardSplit
 from keepline.filtering.records.fields import ABSENT, column, label, leaves, lookup
@@ -98,19 +100,27 @@ def _with_partition(block: Block, partition: dict[str, str | None]) -> list[Reco
     return [partition | record if isinstance(record, dict) else record for record in block.records]
 
 
+@contextmanager
+def uncorrupted(shard: Shard, place: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except Unfetched:
+        raise
+    except CORRUPT as error:
+        raise InputError(
+            f"{shard.name} is truncated or corrupt {place()} ({error}). Fetch it again or remove it"
+        ) from None
+
+
 def read_blocks(shard: Shard, wanted: Wanted) -> Iterator[tuple[int, Block]]:
     """Each block of a shard, with the row at which it starts."""
     start, place = 0, "at its start"
     # The files of a group of text files each have their own.
     partition = {} if shard.kind == ".txt" else partition_of(shard.name)
-    try:
+    with uncorrupted(shard, lambda: place):
         for block in FORMATS[shard.kind](shard, wanted):
             yield start, replace(block, parse=partial(_with_partition, block, partition)) if partition else block
             start, place = start + len(block), f"after {block.unit} {block.places[-1]}"
-    except CORRUPT as error:
-        raise InputError(
-            f"{shard.name} is truncated or corrupt {place} ({error}). Fetch it again or remove it"
-        ) from None
 
 
 def _check_empty(shard: Shard, text_field: str) -> None:

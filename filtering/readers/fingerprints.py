@@ -12,6 +12,7 @@ import xxhash
 
 from keepline.errors import Damaged
 from keepline.files import digest, filesystem_of, read_json, write_json
+from keepline.filtering.formats.hub_files import HubFile
 from keepline.workers import Workers
 
 # A file changed again within one tick of the file system's clock would keep its timestamps.
@@ -50,6 +51,9 @@ def fingerprints(urls: Sequence[str], cache: Path, workers: Workers) -> dict[str
     found: dict[str, str] = {}
     stamps: dict[str, tuple[str, float]] = {}
     for url in urls:
+        if isinstance(url, HubFile):
+            found[url] = url.content
+            continue
         if "://" not in url:
             one = os.stat(url)
             stamps[url] = digest(url, one.st_size, one.st_ino, one.st_mtime_ns, one.st_ctime_ns), one.st_ctime

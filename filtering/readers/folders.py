@@ -99,7 +99,7 @@ def _side_tables(data: Files, reading: ReaderSettings) -> dict[str, str]:
 
 def sort_out(found: Found, reading: ReaderSettings) -> tuple[list[File], dict[str, str]]:
     """The data files, and for each other file or whole folder, by its URL, why it is passed over."""
-    if found.single:
+    if found.named:
         return [file for file in found.files if file.kind in FORMATS], {}
     files = {file.url.removeprefix(found.root): file for file in found.files}
 

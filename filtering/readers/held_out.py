@@ -3,12 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from posixpath import basename, dirname, join
 
-import yaml
-
 from keepline.filtering.formats.base import split_name
+from keepline.filtering.readers.cards import configs_on, matching
 from keepline.filtering.records.partitions import is_partition
 
 _WORD = r"(?<![^-._ 0-9])(?:{})(?![^-._ 0-9])"
@@ -20,30 +18,18 @@ _SHARDED = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\..*")
 HELD_OUT = "a held-out split"
 
 
-def _on_card(card: str) -> Iterator[tuple[str, str, str]]:
-    """The config, split and glob of each entry in a dataset card's `configs`."""
-    with suppress(yaml.YAMLError, AttributeError, KeyError, TypeError, IndexError):  # most READMEs are no card
-        for config in yaml.safe_load(re.findall(r"\A---\s*\n(.*?)\n---", card, re.S)[0])["configs"]:
-            for entry in config.get("data_files", ()):
-                for path in entry["path"] if isinstance(entry["path"], list) else [entry["path"]]:
-                    yield str(config.get("config_name")), str(entry["split"]), join(config.get("data_dir", ""), path)
-
-
 def _declared(
     paths: Collection[str], holds: Callable[[str], bool], text_of: Callable[[str], str]
 ) -> dict[str, tuple[str, str]]:
     """The dataset and split of files that have one by a card, a saved DatasetDict, or the Hub's numbered names."""
-    from fsspec.utils import glob_translate
-
     found = {path: (dirname(path), match[1]) for path in paths if (match := _SHARDED.fullmatch(basename(path)))}
     saved = {top for top in {dirname(dirname(path)) for path in paths} if holds(join(top, "dataset_dict.json"))}
     for path in paths:
         if (folder := dirname(path)) and dirname(folder) in saved:
             found[path] = dirname(folder), basename(folder)
-    for config, split, pattern in _on_card(text_of("README.md") if holds("README.md") else ""):
-        with suppress(ValueError):
-            matches = re.compile(glob_translate(pattern.removeprefix("./"))).match
-            found |= dict.fromkeys(filter(matches, paths), (f"README.md:{config}", split))
+    for name, config in configs_on(text_of("README.md") if holds("README.md") else "").items():
+        for split, globs in config.splits.items():
+            found |= dict.fromkeys(matching(paths, globs), (f"README.md:{name}", split))
     return found
 
 

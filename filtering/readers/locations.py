@@ -1,4 +1,4 @@
-"""The files that a path, glob or URL stands for."""
+"""The files that a path, glob, URL or Hub dataset stands for."""
 
 import os
 import re
@@ -11,7 +11,9 @@ from typing import NamedTuple
 from keepline.errors import InputError
 from keepline.files import filesystem_of
 from keepline.filtering.formats.base import split_name
+from keepline.filtering.readers import hub
 from keepline.filtering.records.partitions import is_partition
+from keepline.settings import is_hub_dataset
 
 DANGLING = "a link that leads nowhere"
 
@@ -30,11 +32,11 @@ class File(NamedTuple):
 
 
 class Found(NamedTuple):
-    """`root` is the folder that the location names or starts from, and ends in /. `single` is for one named file."""
+    """`root` is the folder that the location names or starts from, and ends in /. `named` files need no sorting out."""
 
     files: list[File]
     root: str
-    single: bool
+    named: bool
 
 
 def is_hidden(name: str) -> bool:
@@ -112,7 +114,15 @@ def _remote(location: str) -> tuple[list[File], bool]:
     ], False
 
 
+def _on_hub(location: str) -> Found:
+    root = hub.Address.of(location).root
+    files = [File(url, url.size, (url.dataset, url.removeprefix(root), url.content)) for url in hub.files_of(location)]
+    return Found(files, root, True)
+
+
 def expand(location: str) -> Found:
+    if is_hub_dataset(location):
+        return _on_hub(location)
     exact = os.path.lexists(location)
     try:
         if "://" in location:

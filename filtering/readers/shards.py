@@ -9,8 +9,10 @@ from pathlib import Path
 
 from keepline.errors import InputError, redact
 from keepline.files import digest
-from keepline.filtering.formats import FORMATS, delimited, hub, plain
+from keepline.filtering.formats import FORMATS, delimited, plain
 from keepline.filtering.formats.base import Shard
+from keepline.filtering.formats.hub_files import HubFile
+from keepline.filtering.readers import hub
 from keepline.filtering.readers.fingerprints import fingerprints
 from keepline.filtering.readers.folders import is_plain, sort_out
 from keepline.filtering.readers.locations import File, Found, expand
@@ -116,10 +118,19 @@ def _once(files: Iterable[File]) -> list[File]:
 def _matched(locations: Sequence[str], files: Sequence[File]) -> set[Hashable]:
     """The identities of the files at `locations`. A store that holds none of `files` is not asked."""
     schemes = {"file", *(file.url.partition("://")[0] for file in files if "://" in file.url)}
-    near = (
-        one for one in locations if not is_hub_dataset(one) and ("://" not in one or one.partition("://")[0] in schemes)
-    )
-    return {file.identity for location in near for file in expand(location).files}
+    datasets = {file.url.dataset for file in files if isinstance(file.url, HubFile)}
+
+    def is_near(location: str) -> bool:
+        if is_hub_dataset(location):
+            return hub.Address.of(location).name in datasets
+        return "://" not in location or location.partition("://")[0] in schemes
+
+    return {file.identity for location in filter(is_near, locations) for file in expand(location).files}
+
+
+def _by_lines(file: File, reading: ReaderSettings) -> bool:
+    """The Hub takes each line of a text file for a record."""
+    return reading.lines or isinstance(file.url, HubFile)
 
 
 def _shards(named: Sequence[tuple[File, str]], reading: ReaderSettings) -> list[Shard]:
@@ -130,7 +141,7 @@ def _shards(named: Sequence[tuple[File, str]], reading: ReaderSettings) -> list[
             shards.append(replace(shard, columns=reading.columns, quoted=reading.quoted))
         elif not is_plain(file):
             shards.append(shard)
-        elif reading.lines:
+        elif _by_lines(file, reading):
             shards.append(replace(shard, kind=plain.LINES_KIND))
         else:
             texts.append((file, name))
@@ -141,7 +152,7 @@ def _shards(named: Sequence[tuple[File, str]], reading: ReaderSettings) -> list[
 
 
 def _notes(files: Sequence[File], reading: ReaderSettings) -> tuple[str, ...]:
-    texts = [file for file in files if is_plain(file) and file.kind != ".md" and not reading.lines]
+    texts = [file for file in files if is_plain(file) and file.kind != ".md" and not _by_lines(file, reading)]
     if not plain.look_like_lines([file.url for file in texts], sum(file.size for file in texts)):
         return ()
     return (f"Each text file is read as one document, though it has many lines. {plain.LINES_ADVICE}.",)
@@ -149,26 +160,19 @@ def _notes(files: Sequence[File], reading: ReaderSettings) -> tuple[str, ...]:
 
 def list_shards(reading: ReaderSettings, leave_out: Sequence[str] = ()) -> Listing:
     """Shards in name order, not yet fingerprinted. Files that the locations `leave_out` match are passed over."""
-    streamed: list[Shard] = []
     roots: dict[File, str] = {}
     reasons: dict[str, str] = {}
-    left_out: dict[str, str] = {}
     for location in dict.fromkeys(reading.path):
-        if not is_hub_dataset(location):
-            data, passed_over = _files_at(location, found := expand(location), reading)
-            roots |= dict.fromkeys(data, found.root)
-            reasons |= passed_over
-        elif any(hub.is_same(location, other) for other in leave_out):
-            left_out[location] = EVALUATION
-        else:
-            streamed += [shard for shard in hub.list_shards(location) if shard not in streamed]
+        data, passed_over = _files_at(location, found := expand(location), reading)
+        roots |= dict.fromkeys(data, found.root)
+        reasons |= passed_over
     files = _once(roots)
     # Names come before evaluation sets go, so that adding one renames nothing.
     paths = _names({file: roots[file] for file in files})
-    names = _told_apart([*(shard.name for shard in streamed), *paths.values()])
+    names = _told_apart(list(paths.values()))
     held = _matched(leave_out, files)
-    named = [pair for pair in zip(files, names[len(streamed) :], strict=True) if pair[0].identity not in held]
-    if not named and not streamed:
+    named = [pair for pair in zip(files, names, strict=True) if pair[0].identity not in held]
+    if not named:
         raise InputError(f"all of {', '.join(reading.path)} is an evaluation set; name other files under `eval`")
     reasons |= {
         file.url: EVALUATION if file.identity in held else "another name of a file that is read" for file in roots
@@ -177,17 +181,14 @@ def list_shards(reading: ReaderSettings, leave_out: Sequence[str] = ()) -> Listi
         del reasons[file.url]
     within = _relative(reasons, [_path(root) for root in set(roots.values())])
     return Listing(
-        (
-            *(replace(shard, names=(name,)) for shard, name in zip(streamed, names, strict=False)),
-            *_shards(named, reading),
-        ),
-        dict(sorted((within[url], reason) for url, reason in reasons.items())) | left_out,
+        tuple(_shards(named, reading)),
+        dict(sorted((within[url], reason) for url, reason in reasons.items())),
         _notes([file for file, _ in named], reading),
     )
 
 
 def fingerprinted(listing: Listing, cache: Path, workers: Workers) -> Listing:
-    urls = [url for shard in listing.shards if not shard.fingerprint for url in shard.urls]
+    urls = [url for shard in listing.shards for url in shard.urls]
     try:
         prints = fingerprints(urls, cache, workers)
     except (FileNotFoundError, PermissionError) as error:
@@ -197,9 +198,9 @@ def fingerprinted(listing: Listing, cache: Path, workers: Workers) -> Listing:
         # A text file's name is part of its record; of another file's name, only the partition is.
         names = shard.names if shard.kind in (".txt", plain.LINES_KIND) else ()
         content = digest(shard.kind, names, [prints[url] for url in shard.urls])
+        content = digest(content, shard.row_groups) if shard.row_groups else content
         partitions = list(filter(None, map(partition_of, shard.names)))
         as_it_is = not partitions and shard.columns is None and shard.quoted is None
         return content if as_it_is else digest(content, partitions, shard.columns, shard.quoted)
 
-    marked = (shard if shard.fingerprint else replace(shard, fingerprint=mark(shard)) for shard in listing.shards)
-    return replace(listing, shards=tuple(marked))
+    return replace(listing, shards=tuple(replace(shard, fingerprint=mark(shard)) for shard in listing.shards))

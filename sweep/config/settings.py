@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     Field,
     PlainSerializer,
     PlainValidator,
@@ -71,6 +72,7 @@ class CorpusSettings(ReaderSettings):
     sample: Share | None = None
     seed: int = Field(0, ge=0, lt=2**31)
     pool: Locations | None = None
+    downloads: ByteSize = ByteSize(100 * 10**9)
 
     @property
     def reading(self) -> ReaderSettings:

@@ -125,7 +125,7 @@ class Plan:
             "budget": asdict(self.budget),
             "arms": [arm.to_json() | {"best_split": self.best_split(arm)} for arm in self.all_arms],
             "records": self.counts,
-            "files": len(corpus.shards),
+            "files": len({shard.name for shard in corpus.shards}),
             "files_passed_over": list(corpus.listing.passed_over),
             "pool": scale.total_tokens and {"total_tokens": scale.total_tokens, "unique_share": scale.unique_share},
             "tokenizer": f"tokenizers/{Path(self.scored.tokenizer).name}",

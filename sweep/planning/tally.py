@@ -11,6 +11,7 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup.duplicates import Preference, deduplicate
 from keepline.filtering.dedup.item_index import Guarded
 from keepline.filtering.scored import ScoredCorpus
+from keepline.filtering.scorers.side_file import SideFile
 from keepline.filtering.study_tokenizers import frozen_tokenizer
 from keepline.filtering.tables.shard_table import ShardTable
 from keepline.filtering.tables.yields import Distribution, Yield, count_records, distributions, yields_by_shard
@@ -152,9 +153,11 @@ def _check(config: Config, tally: Tally) -> None:
 
 def score_corpus(config: Config, workspace: Workspace, guarded: Sequence[Guarded]) -> Tally:
     settings = config.corpus
-    corpus = Corpus.open(settings.reading, workspace, settings.sample or 1.0, settings.seed, config.evaluation_paths)
-    tokenizer = frozen_tokenizer(workspace, corpus, config.tokenizer)
     chosen = {one.label: one.score for one in (*config.filter.swept, *config.filter.before)}
+    sides = any(isinstance(one, SideFile) for one in chosen.values())
+    sample, leave_out = settings.sample or 1.0, config.evaluation_paths
+    corpus = Corpus.open(settings.reading, workspace, sample, settings.seed, leave_out, settings.downloads, sides)
+    tokenizer = frozen_tokenizer(workspace, corpus, config.tokenizer)
     if config.sweep.control:
         chosen.setdefault(CONTROL.label, CONTROL.score)
     scorers = {name: one.prepare(workspace, corpus, tokenizer) for name, one in chosen.items()}

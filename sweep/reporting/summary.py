@@ -33,7 +33,7 @@ def about_recounts(plan: Plan) -> list[str]:
 
 def about_corpus(config: Config, plan: Plan) -> list[str]:
     counts, corpus, scale = plan.counts, plan.scored.corpus, plan.scale
-    files = sum(len(shard.names) for shard in corpus.shards)
+    files = len({name for shard in corpus.shards for name in shard.names})
     aside = [f"{counts[key]:,} {words}" for key, words in SET_ASIDE.items() if counts[key]]
     said = [
         f"Read {plan.documents:,} records from {files:,} file{'s' * (files != 1)}"

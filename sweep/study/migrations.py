@@ -20,6 +20,7 @@ from keepline.filtering.readers.shards import list_shards
 from keepline.filtering.tables.yields import Yield
 from keepline.filtering.writers import export_folder
 from keepline.rules import Rule
+from keepline.settings import is_hub_dataset
 from keepline.sweep.config.loading import as_yaml, public
 from keepline.sweep.config.settings import Config, EvalSettings
 from keepline.sweep.evaluations.sets import guarded_of, load_evaluation, target_of
@@ -27,9 +28,12 @@ from keepline.sweep.method.budget import BudgetSettings
 from keepline.sweep.method.trials import DECIDING_ROLES
 from keepline.sweep.study.answer_migrations import upgrade_answers
 from keepline.sweep.study.basis import Basis
+from keepline.sweep.study.hub_migrations import keep_draw
 from keepline.sweep.study.trial_store import StoredTrial
 
 _PATHS = ("path", "pool", "model", "sentencepiece", "function", "name")
+# A default that format 1 did not have.
+_NEW = ("spans", "auto")
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,8 @@ def keep_classifiers(out: Path, storage: Path) -> None:
 
 def upgrade_storage(storage: Path, config: Config) -> list[str]:
     """Drop the tables and counts that format 1 could get wrong. They come back under the same names."""
+    if all(map(is_hub_dataset, config.corpus.path)):
+        keep_draw(storage, config)
     unigram = any(b'"Unigram"' in file.read_bytes() for file in storage.glob("tokenizers/*.json"))
     misread = config.corpus.skip_bad_records or any(
         one.kind == ".tsv" for one in list_shards(config.corpus.reading).shards
@@ -115,7 +121,7 @@ def upgrade_storage(storage: Path, config: Config) -> list[str]:
 def _placeless(value: Any, key: str = "") -> Any:
     """Settings without their paths, since a study may have moved."""
     if isinstance(value, dict):
-        return {name: _placeless(item, name) for name, item in value.items() if item}
+        return {name: _placeless(item, name) for name, item in value.items() if item and (name, item) != _NEW}
     if isinstance(value, list):
         return [_placeless(item, key) for item in value]
     return "" if key in _PATHS and isinstance(value, str) and value.startswith("/") else value
@@ -163,7 +169,7 @@ def basis_of(sweep: Mapping[str, Any], storage: Path, now: Present) -> dict[str,
     budget = BudgetSettings.model_validate(then["budget"]).resolve()
     # Remote files, partitions and Hub models are known by other marks now, so there the counts have to tell.
     pool = sweep["question"] == digest(now.basis.pool, budget.params, budget.tokens) or (
-        same("corpus")
+        same("corpus", but=["downloads"])
         and same("filter", but=["thresholds"])
         and _same_counts([trial["arm"] for trial in raced], now.count)
     )

@@ -5,7 +5,6 @@ import io
 import json
 import lzma
 from pathlib import Path
-from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -75,7 +74,7 @@ def test_every_form_gives_the_same_plan_and_exports_itself(config, documents, tm
     assert again.all_arms[0].unique_tokens == expected.all_arms[1].unique_tokens
 
 
-def test_text_folders_saved_datasets_and_the_hub_give_the_same_plan(config, documents, tmp_path, monkeypatch):
+def test_text_folders_and_saved_datasets_give_the_same_plan(config, documents, tmp_path):
     import datasets
 
     expected = yields(keepline.plan(config))
@@ -88,11 +87,7 @@ def test_text_folders_saved_datasets_and_the_hub_give_the_same_plan(config, docu
     datasets.DatasetDict(train=dataset, test=datasets.Dataset.from_list([{"text": "held out"}])).save_to_disk(
         tmp_path / "saved"
     )
-    # A folder stands in for a Hub repository; only the question of its commit is answered here.
-    for half in (0, 1):
-        write_jsonl(tmp_path / "repo" / f"train-{half}.jsonl", documents[half::2])
-    monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", lambda *args, **kwargs: SimpleNamespace(sha="main"))
-    for path in (tmp_path / "texts", tmp_path / "saved", f"hf:{tmp_path / 'repo'}"):
+    for path in (tmp_path / "texts", tmp_path / "saved"):
         assert yields(keepline.plan(config, f"corpus.path={path}")) == expected
 
 

@@ -22,7 +22,7 @@ def unpacked(name, folder):
     return folder / "study.yaml", folder / "study"
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in STORED.iterdir()))
+@pytest.mark.parametrize("name", sorted(path.name for path in STORED.glob("*.tar.xz")))
 def test_a_released_study_opens_whole_and_trains_nothing(name, launched, tmp_path):
     config, study = unpacked(name, tmp_path)
     decision, manifest = (json.loads((study / name).read_text()) for name in ("decision.json", "export/manifest.json"))

@@ -49,6 +49,10 @@ def init(arguments: Namespace) -> None:
     fields = [
         ("text", starter.text_field),
         ("source", starter.source_field),
+        ("language", starter.language_field),
+        ("partitions", ", ".join(starter.partitions)),
+        ("side files", redact(", ".join(starter.side_files))),
+        ("score", starter.score),
         ("numbers to cut on", ", ".join(starter.score_fields[:12])),
     ]
     table(["found", ""], [[what, name] for what, name in fields if name])

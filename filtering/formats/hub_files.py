@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from keepline.errors import InputError
+from keepline.errors import InputError, redact
 from keepline.filtering.formats.ranges import Piece, PieceReader, Unfetched
 
 TIMEOUT_SECONDS = 60
@@ -38,7 +38,7 @@ def explained(dataset: str) -> Iterator[None]:
             ) from None
         if status == 429:
             raise Unfetched(f"the Hub still limits requests for hf:{dataset}; wait, or {LOG_IN}") from None
-        raise Unfetched(f"cannot fetch hf:{dataset} from the Hub ({str(error).strip()})") from None
+        raise Unfetched(f"cannot fetch hf:{dataset} from the Hub ({redact(str(error).strip())})") from None
 
 
 def ask(dataset: str, address: str, **headers: str) -> Any:

@@ -35,10 +35,8 @@ class Piece(NamedTuple):
 
 
 def _pieces_in(folder: Path | None) -> list[Piece]:
-    with suppress(FileNotFoundError):
-        found = filter(None, (_PIECE.fullmatch(file.name) for file in (folder.iterdir() if folder else ())))
-        return [Piece(int(match[1]), int(match[2]), match[3]) for match in found]
-    return []
+    found = filter(None, (_PIECE.fullmatch(file.name) for file in (folder.glob("*") if folder else ())))
+    return [Piece(int(match[1]), int(match[2]), match[3]) for match in found]
 
 
 class PieceReader(io.RawIOBase):

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,9 +23,7 @@ def kept_in(shard: Shard, folder: Path, keeps: bool = True) -> Shard:
 
 
 def _folders(cache: Path) -> list[Path]:
-    with suppress(FileNotFoundError):
-        return list((cache / "downloads").iterdir())
-    return []
+    return list((cache / "downloads").glob("*"))
 
 
 def claim(cache: Path, sample: str, limit: int) -> Path | None:

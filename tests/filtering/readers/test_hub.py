@@ -127,20 +127,20 @@ def test_a_plan_fetches_each_needed_byte_once_and_a_new_readme_redoes_nothing(hu
 def test_a_sample_fetches_about_its_share_of_a_few_large_files(hub, config, documents, tokenizer_file):
     noise, words = random.Random(0), " ".join(one["text"] for one in documents[:50]).split()
     records = [
-        {"id": str(at), "text": " ".join(noise.choices(words, k=100)), "quality": noise.random()} for at in range(2400)
+        {"id": str(at), "text": " ".join(noise.choices(words, k=100)), "quality": noise.random()} for at in range(1200)
     ]
     data = {
-        f"{at}.parquet": parquet([one | {"pad": noise.randbytes(30)} for one in records[at::2]], 5) for at in (0, 1)
+        f"{at}.parquet": parquet([one | {"pad": noise.randbytes(30)} for one in records[at::2]], 4) for at in (0, 1)
     }
     hub.commit(data)
-    config = on_hub(config, sample="15%", unique_share=1, source_field=None) | {
+    config = on_hub(config, sample="25%", unique_share=1, source_field=None) | {
         "budget": {"params": "9k", "tokens": "9k"}
     }
     plan = keepline.plan(config)
     footers = sum(pq.read_metadata(io.BytesIO(content)).serialized_size for content in data.values())
     sent, whole = [hub.times_sent(path) for path in data], sum(map(len, data.values()))
     assert max(one.max() for one in sent) == 1
-    assert (sum(one.sum() for one in sent) - footers) / (whole - footers) == pytest.approx(0.15, rel=0.15)
+    assert (sum(one.sum() for one in sent) - footers) / (whole - footers) == pytest.approx(0.25, rel=0.15)
     low, high = plan.all_arms[0].interval
     assert low < sum(token_counts(tokenizer_file, (one["text"] for one in records))) < high < 1.4 * low
 

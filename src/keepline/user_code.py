@@ -1,4 +1,4 @@
-"""A function that a config names as `file.py:name` or `package.module:name`."""
+"""The user's own function: one that a config names as `file.py:name` or `package.module:name`, or a callable."""
 
 import importlib
 import importlib.util
@@ -8,18 +8,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, ValidationInfo
+from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
 from keepline import local_modules
 from keepline.errors import InputError
 from keepline.files import digest
 from keepline.local_modules import Module
+from keepline.snapshots import Snapshot, snapshot
 
 
-def _anchor(reference: str, info: ValidationInfo) -> str:
-    module, _, name = reference.rpartition(":")
+def _reference(value: Any, info: ValidationInfo) -> str | Snapshot:
+    if isinstance(value, Snapshot):
+        return value
+    if callable(value):
+        return snapshot(value)
+    module, _, name = str(value).rpartition(":")
     if not module or not name.isidentifier():
-        raise ValueError("write it as file.py:function or package.module:function")
+        raise ValueError("write it as file.py:function or package.module:function, or from Python give the function")
     if module.endswith(".py"):
         module = os.path.abspath(os.path.join((info.context or {}).get("base", ""), module))
         if not os.path.isfile(module):
@@ -27,7 +32,12 @@ def _anchor(reference: str, info: ValidationInfo) -> str:
     return f"{module}:{name}"
 
 
-FunctionName = Annotated[str, AfterValidator(_anchor)]
+# What is recorded goes through JSON, and so has only a callable's name.
+FunctionName = Annotated[
+    str | Snapshot,
+    PlainValidator(_reference),
+    PlainSerializer(lambda reference, info: str(reference) if info.mode_is_json() else reference),
+]
 
 
 # It ends the entries that are put on `sys.path` here, so that a process which inherits them knows them too.
@@ -53,8 +63,10 @@ def _modules(reference: str) -> list[Module]:
     return [(name, file), *local_modules.imported_by([(name, file)], [*roots, home])]
 
 
-def version(reference: str) -> str:
+def version(reference: str | Snapshot) -> str:
     """Changes when the function's own file does, or a local module that it imports."""
+    if isinstance(reference, Snapshot):
+        return reference.version
     (_, file), *imported = _modules(reference)
     return digest(reference.rpartition(":")[2], file.read_bytes().hex(), *local_modules.contents(imported))
 
@@ -86,8 +98,10 @@ def _run_file(path: str) -> Any:
     return module
 
 
-def load_function(reference: str, state: str) -> Callable[..., Any]:
+def load_function(reference: str | Snapshot, state: str) -> Callable[..., Any]:
     """It is loaded again, with its local modules, whenever `state` differs from the last time."""
+    if isinstance(reference, Snapshot):
+        return reference.function
     if reference not in _loaded or _loaded[reference][0] != state:
         location, _, name = reference.rpartition(":")
         try:

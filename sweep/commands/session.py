@@ -8,7 +8,7 @@ from typing import TypeVar
 from keepline.errors import Damaged, log
 from keepline.files import discard_damaged, write_json, write_text
 from keepline.filtering.workspace import Workspace
-from keepline.sweep.config.loading import Source, load_config
+from keepline.sweep.config.loading import Override, Source, load_config
 from keepline.sweep.config.settings import Config
 from keepline.sweep.execution.elsewhere import Elsewhere
 from keepline.sweep.execution.jobs import Launcher
@@ -53,10 +53,12 @@ class Session:
         return plan, charts
 
 
-def in_session(command: Callable[[Session], Value], source: Source, overrides: Sequence[str] = ()) -> Value:
+def in_session(command: Callable[[Session], Value], source: Source, overrides: Sequence[Override] = ()) -> Value:
     """Run a command in its study. Where it meets a damaged cache, that is dropped and the command goes on."""
     config, dropped = load_config(source, overrides), set[Path]()
     with locked_study(config) as study, RayBackend(config.ray, study.storage) as ray:
+        for frame in config.frames.values():
+            frame.write(study.storage)
         workspace = Workspace(study.storage, ray if config.ray.address else LocalWorkers())
         waits = Elsewhere(study.files.pending, config.trainer.submit, config.base)
         while True:

@@ -1,6 +1,5 @@
 """From a YAML file or a mapping, with overrides, to a checked config or one message about what is wrong."""
 
-import copy
 import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,17 +11,17 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from keepline.errors import InputError, redact
-from keepline.filtering.scorers import SCORERS
-from keepline.settings import lowered
+from keepline.sweep.config.frames import Frame
 from keepline.sweep.config.settings import Config
 from keepline.sweep.config.trainer_code import program_name
+from keepline.sweep.config.values import MAX_DEPTH, assign, plain, with_paths
 
 MAX_BYTES = 1_000_000
-MAX_DEPTH = 20
 MAX_VALUES = 200_000
 
 Model = TypeVar("Model", bound=BaseModel)
 Source = Config | Mapping[str, Any] | str | os.PathLike[str]
+Override = str | Mapping[str, Any]
 
 
 class _Loader(yaml.SafeLoader):
@@ -85,30 +84,27 @@ def _read(name: str) -> tuple[dict[str, Any], str]:
     return values, base
 
 
-def _spelled_out(key: str, value: Any, above: str) -> dict[str, Any]:
-    """What a bare value stands for, so that `eval.news.weight=2` keeps the path of `news: PATH`."""
-    if not value or key == "score" or (key == "tokenizer" and lowered(value) == "fit"):
-        return {}
-    if above == "score" and key in SCORERS:
-        return {SCORERS[key].main_setting: value}
-    return {"name" if key == "tokenizer" else "path": value}
+def _override(text: str) -> tuple[str, Any]:
+    path, equals, value = text.partition("=")
+    if not equals or not path:
+        raise InputError(f"{text!r} is not an override; write dotted.key=value")
+    return path, value if value.startswith("*") else _parse(value, path)
 
 
-def overridden(values: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
-    """`values` with each `dotted.key=value` set. `null` unsets a key."""
-    result = copy.deepcopy(dict(values))
+def overridden(values: Mapping[str, Any], overrides: Iterable[Override]) -> dict[str, Any]:
+    """A plain copy of `values` with each `dotted.key=value` set, and each mapping merged. `null` unsets a key."""
+    result: dict[str, Any] = plain(values)
     for override in overrides:
-        path, equals, text = override.partition("=")
-        if not equals or not path:
-            raise InputError(f"{override!r} is not an override; write dotted.key=value")
-        *parents, last = path.strip().split(".")
-        node, above = result, ""
-        for key in parents:
-            if not isinstance(node.get(key), dict):
-                node[key] = _spelled_out(key, node.get(key), above)
-            above = key
-            node = node[key]
-        node[last] = text if text.startswith("*") else _parse(text, path)
+        if isinstance(override, str):
+            assign(result, *_override(override))
+        elif isinstance(override, Mapping):
+            for path, value in override.items():
+                assign(result, str(path), plain(value, (path,)), merge=True)
+        else:
+            raise InputError(
+                f"an override is a `dotted.key=value` string or a mapping, not a {type(override).__name__}; "
+                "give each as an argument of its own"
+            )
     return result
 
 
@@ -129,9 +125,9 @@ def _explain(error: Any) -> str:
     return f"{key}: {error['msg'].replace('Input', 'it').replace('tuple', 'list')}, not {str(error['input'])[:60]!r}"
 
 
-def validated(model: type[Model], values: Mapping[str, Any], base: str, name: str) -> Model:
+def validated(model: type[Model], values: Mapping[str, Any], base: str, name: str, **context: Any) -> Model:
     try:
-        return model.model_validate(values, context={"base": base})
+        return model.model_validate(values, context={"base": base, **context})
     except ValidationError as failure:
         first = min(
             failure.errors(), key=lambda error: (error["type"] != "unknown_key", error["type"] != "value_error")
@@ -139,18 +135,20 @@ def validated(model: type[Model], values: Mapping[str, Any], base: str, name: st
         raise InputError(f"{name}: {_explain(first)}") from None
 
 
-def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
-    name = "the config"
+def load_config(source: Source, overrides: Sequence[Override] = ()) -> Config:
+    name, frames = "the config", dict[str, Frame]()
     if isinstance(source, Config):
         if not overrides:
             return source
-        values, base = source.given, source.base
+        values, base, frames = source.model_dump(exclude_unset=True), source.base, dict(source.frames)
     elif isinstance(source, Mapping):
         values, base = dict(source), os.getcwd()
-    else:
+    elif isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         values, base = _read(name)
-    return validated(Config, overridden(values, overrides), base, name)
+    else:
+        raise InputError(f"a config is a YAML file's path or a mapping of settings, not a {type(source).__name__}")
+    return validated(Config, with_paths(overridden(values, overrides), frames), base, name, frames=frames)
 
 
 def _without_credentials(value: Any) -> Any:

@@ -25,6 +25,7 @@ from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSe
 from keepline.filtering.writers.token_files import TOKEN_FORMATS
 from keepline.quantities import Quantity, Share
 from keepline.settings import Location, Locations, Settings, as_list, lowered, shorthand
+from keepline.sweep.config.frames import Frame
 from keepline.sweep.config.runs import JoinedRuns, Names
 from keepline.sweep.config.thresholds import OneThreshold, Thresholds, ThresholdsOrAuto
 from keepline.sweep.method.budget import BudgetSettings
@@ -45,6 +46,8 @@ Direction = Annotated[Literal["below", "above"], BeforeValidator(lowered)]
 def _scorer(value: Any, info: ValidationInfo) -> Scorer:
     if isinstance(value, Scorer):
         return value
+    if callable(value):
+        value = {"python": value}
     if isinstance(value, dict) and len(value) != 1:
         raise ValueError(
             "name one scorer, as in {column: score}; its own settings go inside, as in {fasttext: {model: m}}"
@@ -61,7 +64,9 @@ def _scorer(value: Any, info: ValidationInfo) -> Scorer:
 
 
 ScorerChoice = Annotated[
-    Scorer, PlainValidator(_scorer), PlainSerializer(lambda scorer: {kind_of(scorer): scorer.model_dump(mode="json")})
+    Scorer,
+    PlainValidator(_scorer),
+    PlainSerializer(lambda scorer, info: {kind_of(scorer): scorer.model_dump(mode=info.mode)}),
 ]
 
 
@@ -252,6 +257,10 @@ def _named(value: Any) -> Any:
     return {str(name): settings for name, settings in value.items() if settings is not None}
 
 
+def _trainer(value: Any) -> Any:
+    return {"function": value} if callable(value) else value
+
+
 class Config(Settings):
     out: Location
     storage: Location | None = None
@@ -260,7 +269,7 @@ class Config(Settings):
     tokenizer: TokenizerChoice = Field(default_factory=TokenizerSettings)
     filter: FilterSettings = Field(default_factory=FilterSettings)
     eval: Annotated[dict[str, Annotated[EvalSettings, shorthand("path")]], BeforeValidator(_named)] = {}
-    trainer: TrainerSettings = Field(default_factory=TrainerSettings)
+    trainer: Annotated[TrainerSettings, BeforeValidator(_trainer)] = Field(default_factory=TrainerSettings)
     sweep: SweepSettings = Field(default_factory=SweepSettings)
     ray: RaySettings = Field(default_factory=RaySettings)
     mlflow: MlflowSettings = Field(default_factory=MlflowSettings)
@@ -270,10 +279,12 @@ class Config(Settings):
 
     # Where relative paths started; a trainer's command runs there.
     _base: str = ""
+    _frames: dict[str, Frame] = {}
 
     @model_validator(mode="after")
     def _consistent(self, info: ValidationInfo) -> Self:
         self._base = self._base or (info.context or {}).get("base", "")
+        self._frames = self._frames or (info.context or {}).get("frames", {})
         if "://" in self.out:
             raise ValueError(
                 "out is a folder on this machine; give the URL as `storage` to keep tables and tiers there"
@@ -308,3 +319,8 @@ class Config(Settings):
     @property
     def base(self) -> str:
         return self._base
+
+    @property
+    def frames(self) -> dict[str, Frame]:
+        """The data that was given in memory, by the folder below `storage_root` from which it is read."""
+        return self._frames

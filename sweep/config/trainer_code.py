@@ -10,6 +10,7 @@ from pathlib import Path
 from keepline import local_modules, user_code
 from keepline.files import digest
 from keepline.local_modules import Module, find, imported_by
+from keepline.snapshots import Snapshot
 from keepline.sweep.config.settings import Config
 
 SCRIPT_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
@@ -53,7 +54,7 @@ def python_modules(command: Sequence[str], folder: Path) -> list[Module]:
 
 @dataclass(frozen=True)
 class CustomTrainer:
-    function: str | None
+    function: str | Snapshot | None
     command: tuple[str, ...] | None = field(repr=False)
     version: str
     folder: str

@@ -21,6 +21,7 @@ from keepline.filtering.tables.yields import Yield
 from keepline.filtering.writers import export_folder
 from keepline.rules import Rule
 from keepline.settings import is_hub_dataset
+from keepline.snapshots import Snapshot
 from keepline.sweep.config.loading import as_yaml, public
 from keepline.sweep.config.settings import Config, EvalSettings
 from keepline.sweep.evaluations.sets import guarded_of, load_evaluation, target_of
@@ -140,6 +141,8 @@ def _same_counts(
 
 def _same_code(keys: Sequence[str], storage: Path, config: Config) -> bool:
     """Whether the user's trainer is as it was, by the digest of format 1, which did not follow imports."""
+    if isinstance(config.trainer.function, Snapshot):
+        return False
     if config.trainer.function:
         module, _, name = config.trainer.function.rpartition(":")
         spec = None if module.endswith(".py") else find_spec(module)

@@ -1,14 +1,18 @@
-"""The Python API. A config is a YAML file's path or a mapping; overrides are `dotted.key=value` strings.
+"""The Python API. A config is a YAML file's path or a mapping; an override is `dotted.key=value` or a mapping.
 
 Imports wait until a function is called, which keeps `import keepline` and `keepline --help` quick.
 """
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from keepline.errors import InputError
+from keepline.prompt_log import progress_shown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,14 +22,30 @@ if TYPE_CHECKING:
     from keepline.sweep.commands.fit import Fit
     from keepline.sweep.commands.init import InitResult
     from keepline.sweep.commands.outcome import Outcome
-    from keepline.sweep.config.loading import Source
+    from keepline.sweep.config.loading import Override, Source
     from keepline.sweep.method.budget_map import BudgetMap
     from keepline.sweep.planning.plan import Plan
 
 PathLike = str | os.PathLike[str]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def plan(config: Source, *overrides: str) -> Plan:
+def _command(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """At a prompt, progress is shown; and the result knows how to show itself."""
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        import keepline.display  # noqa: F401
+
+        with progress_shown():
+            return function(*arguments, **keywords)
+
+    return call
+
+
+@_command
+def plan(config: Source, *overrides: Override) -> Plan:
     """Score the corpus, once, and work out each threshold's yield, epochs and effective data. Trains nothing."""
     from keepline.sweep.commands.plan import plan_study
     from keepline.sweep.commands.session import in_session
@@ -33,7 +53,8 @@ def plan(config: Source, *overrides: str) -> Plan:
     return in_session(plan_study, config, overrides)
 
 
-def run(config: Source, *overrides: str) -> Outcome:
+@_command
+def run(config: Source, *overrides: Override) -> Outcome:
     """Plan, train the ablations, decide and report. Called again, it resumes."""
     from keepline.sweep.commands.run import run_study
     from keepline.sweep.commands.session import in_session
@@ -41,7 +62,8 @@ def run(config: Source, *overrides: str) -> Outcome:
     return in_session(run_study, config, overrides)
 
 
-def resubmit(config: Source, *overrides: str, trials: Sequence[str]) -> None:
+@_command
+def resubmit(config: Source, *overrides: Override, trials: Sequence[str]) -> None:
     """Run `trainer.submit` again for waiting trials whose jobs were lost. They are named as their folders are."""
     from keepline.sweep.commands.resubmit import resubmit_trials
     from keepline.sweep.commands.session import in_session
@@ -49,7 +71,8 @@ def resubmit(config: Source, *overrides: str, trials: Sequence[str]) -> None:
     in_session(lambda session: resubmit_trials(trials, session), config, overrides)
 
 
-def backtest(config: Source, *overrides: str) -> Backtest:
+@_command
+def backtest(config: Source, *overrides: Override) -> Backtest:
     """Run the study, then train every candidate at the full budget to see how good the pick was."""
     from keepline.sweep.commands.backtest import backtest_study
     from keepline.sweep.commands.session import in_session
@@ -57,7 +80,8 @@ def backtest(config: Source, *overrides: str) -> Backtest:
     return in_session(backtest_study, config, overrides)
 
 
-def export(config: Source, *overrides: str) -> Export:
+@_command
+def export(config: Source, *overrides: Override) -> Export:
     """Write the corpus in tiers, at the study's decision or at `export.threshold`."""
     from keepline.sweep.commands.export import export_study
     from keepline.sweep.commands.session import in_session
@@ -65,7 +89,8 @@ def export(config: Source, *overrides: str) -> Export:
     return in_session(export_study, config, overrides)
 
 
-def budget_map(config: Source, *overrides: str) -> BudgetMap:
+@_command
+def budget_map(config: Source, *overrides: Override) -> BudgetMap:
     """A finished study's budget map; `.at(tokens).pick` is the best arm at any budget. Trains and writes nothing."""
     from keepline.sweep.commands.plan import stored_map
     from keepline.sweep.commands.session import in_session
@@ -73,7 +98,8 @@ def budget_map(config: Source, *overrides: str) -> BudgetMap:
     return in_session(stored_map, config, overrides)
 
 
-def fit(runs: PathLike | pd.DataFrame, *overrides: str) -> Fit:
+@_command
+def fit(runs: PathLike | pd.DataFrame, *overrides: Override) -> Fit:
     """Decide from runs made elsewhere: a CSV file, `mlflow:` and an experiment's name, or a data frame."""
     from keepline.sweep.commands.fit import fit_runs
     from keepline.sweep.config.loading import overridden, validated
@@ -82,21 +108,26 @@ def fit(runs: PathLike | pd.DataFrame, *overrides: str) -> Fit:
     return fit_runs(runs, validated(FitSettings, overridden({}, overrides), os.getcwd(), "fit"))
 
 
+@_command
 def init(path: PathLike, output: PathLike = "keepline.yaml", target: PathLike | None = None) -> InitResult:
     """Look at a corpus and write a commented config. `target` is held-out text, or the name of a public set."""
     from keepline.sweep.commands.init import write_config
 
+    if not isinstance(path, str | os.PathLike) or not isinstance(target, str | os.PathLike | None):
+        raise InputError("init writes a config that names files; give data in memory to `plan` as corpus or eval.NAME")
     return write_config(os.fspath(path), Path(output), os.fspath(target) if target else None)
 
 
-def demo(folder: PathLike = "keepline-demo", *overrides: str) -> Outcome:
+@_command
+def demo(folder: PathLike = "keepline-demo", *overrides: Override) -> Outcome:
     """Run the main job on a small made corpus, in `folder`."""
     from keepline.sweep.commands.demo import write_demo
 
     return run(write_demo(Path(folder)), *overrides)
 
 
-def ui(config: Source, *overrides: str, port: int = 5000) -> None:
+@_command
+def ui(config: Source, *overrides: Override, port: int = 5000) -> None:
     """Serve the study's MLflow store on loopback until interrupted."""
     from keepline.sweep.commands.ui import serve
     from keepline.sweep.config.loading import load_config

@@ -29,6 +29,10 @@ class InputError(Exception):
     def __init__(self, message: str) -> None:
         super().__init__(printable(redact(message)))
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a page of keepline's own frames."""
+        return [f"InputError: {self}"]
+
 
 class Damaged(InputError):
     """A file that keepline wrote cannot be read back."""

@@ -26,7 +26,7 @@ from keepline.workers import KILLED, Item, Result, cores, has_gpu
 RETRIES = 2
 OBJECT_STORE_BYTES = 100_000_000
 TASKS_IN_FLIGHT = 2000
-_TOKEN = secrets.token_hex(32)  # Ray reads it once for the life of a process
+_TOKEN = secrets.token_hex(32)
 
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -131,6 +131,11 @@ class RayBackend:
         Both patches reach into private names, and fail if those are gone.
         """
         from ray._private import node, ray_constants
+        from ray._raylet import AuthenticationTokenLoader
+
+        # Ray remembers a token, which would fail the user's own Ray after this one, or this one after the user's.
+        (forget_token := AuthenticationTokenLoader.instance().reset_cache)()
+        self._cleanup.callback(forget_token)
 
         # A long path would overflow the limit on the names of Ray's sockets.
         scratch = tempfile.mkdtemp(prefix="kl", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
@@ -194,6 +199,7 @@ class RayBackend:
                 storage_path=path,
                 storage_filesystem=filesystem and PyFileSystem(FSSpecHandler(filesystem)),
                 verbose=0,
+                progress_reporter=tune.CLIReporter(),  # its choice for a notebook would wipe the cell's output
                 callbacks=[Report()],
                 failure_config=tune.FailureConfig(max_failures=RETRIES),
             ),

@@ -2,6 +2,7 @@ import re
 
 import nbformat
 import pandas as pd
+import pytest
 from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 from samples import TESTS
@@ -34,16 +35,19 @@ finally:
     ray.shutdown()
     shutil.rmtree(scratch, ignore_errors=True)
 assert again.trials.addresses[0] == 2 * outcome.trials.addresses[0]
+plain = keepline.run(config, {"out": "second", "sweep.seeds": 1, "filter.thresholds": [0.2]})
+assert plain.trials.addresses[0] == outcome.trials.addresses[0] and not ray.is_initialized()
 """
 
 
-def test_the_notebook_runs_and_then_a_ray_of_the_users_own_is_left_running(tmp_path, monkeypatch):
+@pytest.mark.parametrize("afterwards", ["", pytest.param(OWN_RAY, marks=pytest.mark.slow)], ids=["alone", "own-ray"])
+def test_the_notebook_runs_from_top_to_bottom(afterwards, tmp_path, monkeypatch):
     for name in ("JUPYTER_DATA_DIR", "JUPYTER_CONFIG_DIR", "IPYTHONDIR", "HOME"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     notebook = nbformat.read(TESTS.parent / "examples" / "notebook.ipynb", 4)
     shipped = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert not any(cell.outputs or cell.execution_count for cell in shipped)
-    notebook.cells.append(nbformat.v4.new_code_cell(OWN_RAY))
+    notebook.cells.append(nbformat.v4.new_code_cell(afterwards))
 
     kernel = AsyncKernelManager(kernel_name="python3", ip="127.0.0.1")
     NotebookClient(notebook, kernel, timeout=400).execute(cwd=tmp_path, cleanup_kc=True)

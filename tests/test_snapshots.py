@@ -108,6 +108,14 @@ def test_a_model_counts_by_its_weights():
     assert first == same != other
 
 
+def test_a_fitted_vectorizer_does_not_count_by_its_address():
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    fitted = [CountVectorizer(stop_words=["of"]).fit([text]) for text in ("some words", "some words", "other words")]
+    first, same, other = (snapshots.snapshot(one.transform) for one in fitted)
+    assert first == same != other
+
+
 def test_the_users_own_module_goes_as_it_is_in_memory_and_one_imported_later_as_it_is_on_disk(tmp_path, monkeypatch):
     (tmp_path / "my_scores.py").write_text("FACTOR = 2\ndef score(text):\n    return FACTOR * len(text)\n")
     (tmp_path / "my_later.py").write_text("")

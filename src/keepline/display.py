@@ -98,7 +98,7 @@ def _bars(title: str, unit: str, values: Mapping[str, float]) -> charts.Chart:
     return {
         "title": title,
         "data": {"values": [{"name": name, "value": value} for name, value in values.items()]},
-        "mark": {"type": "bar", "color": charts.BLUE, "size": 14},
+        "mark": {"type": "bar", "color": charts.PALETTE[1], "size": 14},
         "encoding": {
             "y": {"field": "name", "type": "nominal", "sort": None, "title": None, "axis": {"labelLimit": 260}},
             "x": {"field": "value", "type": "quantitative", "title": unit},

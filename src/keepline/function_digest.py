@@ -19,6 +19,8 @@ from keepline.local_modules import is_installed
 
 CachedFunction = type(functools.cache(len))
 _PLAIN = (type(None), bool, int, float, complex, str, type(...), type(NotImplemented))
+# scikit-learn's text vectorizers keep a memory address under this key.
+_ADDRESS = repr("_stop_words_id")
 _CODE = ("code", "consts", "names", "varnames", "freevars", "argcount", "kwonlyargcount", "flags", "exceptiontable")
 
 
@@ -112,7 +114,8 @@ class FunctionDigest:
         if kind in (list, tuple):
             return kind.__name__, list(map(self.of, value))
         if kind is dict:
-            return "dict", sorted((self.of(key), self.of(item)) for key, item in value.items())
+            pairs = ((self.of(key), self.of(item)) for key, item in value.items())
+            return "dict", sorted(pair for pair in pairs if pair[0] != _ADDRESS)
         if isinstance(value, set | frozenset):
             return self.of(kind), sorted(map(self.of, value))
         if kind is CodeType:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
@@ -37,6 +38,9 @@ def progress_shown() -> Iterator[None]:
     if not hasattr(sys, "ps1") or log.hasHandlers() or log.level:
         yield
         return
+    # As they are imported, tqdm and Ray ask for widgets that keepline does not use.
+    warnings.filterwarnings("ignore", "IProgress not found")
+    logging.getLogger("ray.widgets").setLevel(logging.WARNING)
     # Jupyter shows standard error in red.
     log.addHandler(lines := _Lines(sys.stdout))
     log.setLevel(logging.INFO)

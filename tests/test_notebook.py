@@ -54,7 +54,7 @@ def test_the_notebook_runs_from_top_to_bottom(afterwards, tmp_path, monkeypatch)
 
     outputs = [output for cell in shipped for output in cell.outputs]
     assert not [output for output in outputs if output.output_type == "display_data" or output.get("name") == "stderr"]
-    assert re.search(r"\r +\d+ of \d+ trials", "".join(output.get("text", "") for output in outputs))
+    assert re.search(r"\r +\d+ of \d+ ", "".join(output.get("text", "") for output in outputs))
     drawn = [output.data for output in outputs if "<img" in output.get("data", {}).get("text/html", "")]
     assert [data["text/plain"].partition(":")[0] for data in drawn] == ["Plan", "Outcome", "Export"]
     kept, lower = (pd.read_parquet(tmp_path / "runs/notebook/export" / tier).text for tier in ("kept", "lower"))

@@ -43,7 +43,7 @@ def test_a_studys_results_show_their_numbers_and_the_users_text_as_text(runnable
 
     assert {"300", f"{outcome.plan.all_arms[1].documents}"} <= set(texts := shown(outcome.plan))
     assert "<script>alert(1)</script>\\x1b[2J" in " ".join(texts)
-    assert f"{outcome.trials.speeches[0]:.4f}" in shown(outcome)
+    assert f"{outcome.decision.arms[0].score:.4f}" in shown(outcome)
     assert str(len(ids_by_tier(export)["kept"])) in shown(export)
     assert f"{backtest.rivals[1].regret:.4f}" in shown(backtest)
 

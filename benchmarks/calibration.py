@@ -6,7 +6,7 @@
     python benchmarks/calibration.py harder
     python benchmarks/calibration.py noise
 
-Copy the first row of step.csv into `CALIBRATED` in sweep/method/step.py; a test holds them equal.
+Copy the first row of step.csv into `CALIBRATED` in sweep/forecasting/step.py; a test holds them equal.
 """
 
 import argparse
@@ -22,12 +22,12 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import logsumexp
 
+from keepline.sweep.forecasting.decision import Decision, decide
+from keepline.sweep.forecasting.posterior import ANY_QUALITY, Posterior
+from keepline.sweep.forecasting.search import Search
+from keepline.sweep.forecasting.step import REPEAT_MEMORY, REPEAT_SPREAD, Step, published_cost, straying, travel
 from keepline.sweep.method.arms import NO_FILTER
-from keepline.sweep.method.decision import Decision, decide
 from keepline.sweep.method.ladder import TOLERANCE, SweepSettings
-from keepline.sweep.method.posterior import ANY_QUALITY, Posterior
-from keepline.sweep.method.search import Search
-from keepline.sweep.method.step import REPEAT_MEMORY, REPEAT_SPREAD, Step, published_cost, straying, travel
 from keepline.sweep.method.trials import Result
 
 START = Step(drift=0.003, growth=0.1, tilt=0.0015, stretch=0.25, walk=0.002)

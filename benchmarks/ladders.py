@@ -13,13 +13,13 @@ import pandas as pd
 from keepline.rules import Cut, Rule
 from keepline.sweep.commands.fit import fit_table
 from keepline.sweep.config.runs import FitSettings
+from keepline.sweep.forecasting.forecast import Question
+from keepline.sweep.forecasting.step import charged
 from keepline.sweep.history.runs import Run, Unused
 from keepline.sweep.method.arms import NO_FILTER, Arm
 from keepline.sweep.method.budget import Budget
 from keepline.sweep.method.copies import Copies
-from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.ladder import Ladder, Rung
-from keepline.sweep.method.step import charged
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import FORECAST_ROLES, Result, Trial
 from keepline.trainers.shapes import nearest_shape

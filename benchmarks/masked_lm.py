@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import keepline
-from keepline.sweep.method.decision import Gain
+from keepline.sweep.forecasting.decision import Gain
 from keepline.sweep.method.suite import compare, loss_of
 from keepline.sweep.reporting.sentences import gain_text
 

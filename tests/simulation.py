@@ -3,12 +3,12 @@
 import numpy as np
 
 from keepline.rules import Cut, Rule
+from keepline.sweep.forecasting.decision import decide
+from keepline.sweep.forecasting.forecast import Question
+from keepline.sweep.forecasting.search import Search
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget import Budget
-from keepline.sweep.method.decision import decide
-from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.ladder import SweepSettings, choose_ladder
-from keepline.sweep.method.search import Search
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import Result
 from keepline.trainers.recipe import Recipe

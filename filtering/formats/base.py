@@ -17,7 +17,7 @@ from isal import igzip, isal_zlib
 from keepline.errors import InputError
 from keepline.files import filesystem_of
 from keepline.filtering.formats import zstd
-from keepline.filtering.formats.hub_files import HubFile
+from keepline.filtering.hub.hub_files import HubFile
 
 MAX_RECORD_CHARS = 256_000_000
 BLOCK_CHARS = 2_000_000

@@ -9,11 +9,12 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keepline.filtering.formats import arrow_values, row_groups
+from keepline.filtering.formats import arrow_values
 from keepline.filtering.formats.arrow_rows import without_views
 from keepline.filtering.formats.base import BLOCK_CHARS, Block, Shard, TableWriter, Wanted, open_bytes, split_name
-from keepline.filtering.formats.hub_files import HubFile
-from keepline.filtering.formats.ranges import PieceReader
+from keepline.filtering.hub import row_groups
+from keepline.filtering.hub.hub_files import HubFile
+from keepline.filtering.hub.ranges import PieceReader
 from keepline.filtering.records.fields import below
 
 BATCH_ROWS = 2048

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from keepline.errors import InputError
 from keepline.filtering.formats import FORMATS
 from keepline.filtering.formats.base import CORRUPT, Block, Broken, Record, Shard, Wanted
-from keepline.filtering.formats.ranges import Unfetched
+from keepline.filtering.hub.ranges import Unfetched
 from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shard_splits import WHOLE, ShardSplit
 from keepline.filtering.records.fields import ABSENT, column, label, leaves, lookup

@@ -8,7 +8,7 @@ from pathlib import Path
 from keepline.errors import log
 from keepline.files import digest, remote, remove
 from keepline.filtering.formats.base import Shard
-from keepline.filtering.formats.hub_files import HubFile
+from keepline.filtering.hub.hub_files import HubFile
 
 # Chosen: the tables and staged tokens need room too.
 FREE_SHARE = 0.5

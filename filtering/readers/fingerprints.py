@@ -12,7 +12,7 @@ import xxhash
 
 from keepline.errors import Damaged
 from keepline.files import digest, filesystem_of, read_json, write_json
-from keepline.filtering.formats.hub_files import HubFile
+from keepline.filtering.hub.hub_files import HubFile
 from keepline.workers import Workers
 
 # A file changed again within one tick of the file system's clock would keep its timestamps.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from posixpath import basename, dirname, join
 
 from keepline.filtering.formats.base import split_name
-from keepline.filtering.readers.cards import configs_on, matching
+from keepline.filtering.hub.cards import configs_on, matching
 from keepline.filtering.records.partitions import is_partition
 
 _WORD = r"(?<![^-._ 0-9])(?:{})(?![^-._ 0-9])"

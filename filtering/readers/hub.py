@@ -12,8 +12,8 @@ from urllib.parse import quote
 from keepline.errors import InputError
 from keepline.filtering.formats import FORMATS
 from keepline.filtering.formats.base import split_name
-from keepline.filtering.formats.hub_files import HubFile, ask, explained
-from keepline.filtering.readers.cards import CardConfig, configs_on, matching
+from keepline.filtering.hub.cards import CardConfig, configs_on, matching
+from keepline.filtering.hub.hub_files import HubFile, ask, explained
 from keepline.settings import HUB_PREFIX
 
 NAMES_SHOWN = 20

@@ -11,7 +11,7 @@ from keepline.errors import InputError, redact
 from keepline.files import digest
 from keepline.filtering.formats import FORMATS, delimited, plain
 from keepline.filtering.formats.base import Shard
-from keepline.filtering.formats.hub_files import HubFile
+from keepline.filtering.hub.hub_files import HubFile
 from keepline.filtering.readers import hub
 from keepline.filtering.readers.fingerprints import fingerprints
 from keepline.filtering.readers.folders import is_plain, sort_out

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from keepline.sweep.commands.init import InitResult
     from keepline.sweep.commands.outcome import Outcome
     from keepline.sweep.config.loading import Override, Source
-    from keepline.sweep.method.budget_map import BudgetMap
+    from keepline.sweep.forecasting.budget_map import BudgetMap
     from keepline.sweep.planning.plan import Plan
 
 PathLike = str | os.PathLike[str]

@@ -3,7 +3,6 @@
 The classes get these methods here because they lie in layers below the sentences and charts.
 """
 
-import re
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
@@ -16,7 +15,7 @@ from keepline.sweep.commands.export import Export
 from keepline.sweep.commands.fit import Fit
 from keepline.sweep.commands.init import InitResult
 from keepline.sweep.commands.outcome import Outcome
-from keepline.sweep.method.budget_map import BudgetMap
+from keepline.sweep.forecasting.budget_map import BudgetMap
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting import charts, summary
 from keepline.sweep.reporting.sentences import epochs_text
@@ -32,7 +31,9 @@ SENTENCES, SENTENCE_CHARS, ROWS = 4, 300, 30
 _FORMATS: dict[str, Callable[[Any], str]] = {
     **dict.fromkeys(("unique_tokens", "effective_tokens", "tokens", "from_tokens", "params"), short),
     **dict.fromkeys(("documents", "records"), "{:,.0f}".format),
-    **dict.fromkeys(("score", "low", "high", "fitted", "regret", "standard_error"), "{:.4f}".format),
+    **dict.fromkeys(
+        ("score", "low", "high", "gain", "proxy_gain", "fitted", "regret", "standard_error"), "{:.4f}".format
+    ),
     "threshold": "{:g}".format,
     "share": percent,
     "epochs": epochs_text,
@@ -65,21 +66,12 @@ def _table(table: "pd.DataFrame") -> str:
     return shown.to_html(index=False, border=0, max_rows=ROWS, escape=True)
 
 
-def _drawable(value: Any) -> Any:
-    """A character that XML forbids aborts the renderer, and with it the kernel."""
-    if isinstance(value, dict):
-        return {key: _drawable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_drawable, value))
-    return re.sub("[\ufffe\uffff]", "?", printable(value)) if isinstance(value, str) else value
-
-
 def _html(view: View) -> str:
     """The chart is an image within the page, so it needs no script or network, and stays in a saved notebook."""
     parts = [f"<p>{escape(printable(redact(sentence)))}</p>" for sentence in view.sentences]
     parts.append(_table(view.table()))
     if chart := view.chart():
-        image, title = b64encode(charts.to_png(_drawable(chart))).decode(), escape(str(chart["title"]))
+        image, title = b64encode(charts.to_png(chart)).decode(), escape(str(chart["title"]))
         parts.append(f'<img src="data:image/png;base64,{image}" alt="{title}" width="720" style="max-width: 100%">')
     # Without these classes, what lies between two dollar signs would be set as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
@@ -123,12 +115,8 @@ def _plan(plan: Plan) -> View:
 
 @_shows(Outcome)
 def _outcome(outcome: Outcome) -> View:
-    decision, sweep = outcome.plan.answers.decision, outcome.plan.answers.last_sweep
-    return View(
-        outcome.summary,
-        lambda: outcome.arms,
-        lambda: charts.results(decision, sweep.race) if decision and sweep else None,
-    )
+    decision, names = outcome.plan.answers.decision, [arm.id for arm in outcome.plan.all_arms]
+    return View(outcome.summary, lambda: outcome.arms, lambda: charts.gains(decision, names) if decision else None)
 
 
 @_shows(Export)
@@ -162,9 +150,7 @@ def _fit(fit: Fit) -> View:
 @_shows(BudgetMap)
 def _budget_map(fitted: BudgetMap) -> View:
     def table() -> "pd.DataFrame":
-        return frame(
-            [{"from_tokens": one.tokens, "pick": one.pick, "measured": one.measured} for one in fitted.ranges()]
-        )
+        return frame([{"from_tokens": one.tokens, "pick": one.pick} for one in fitted.ranges()])
 
     return View(
         [summary.about_point(fitted.at(fitted.tokens))], table, lambda: charts.budget_map(fitted, fitted.tokens)

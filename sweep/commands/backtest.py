@@ -16,9 +16,9 @@ from keepline.sweep.config.thresholds import Threshold
 from keepline.sweep.evaluations.sets import weights_of
 from keepline.sweep.execution.progress import Progress
 from keepline.sweep.execution.runner import StudyRunner
+from keepline.sweep.forecasting.step import charged
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import SAME_SIZE, Rung
-from keepline.sweep.method.step import charged
 from keepline.sweep.method.suite import Suite, compare
 from keepline.sweep.method.trials import BACKTEST_SEEDS, Result, Trial, trials_of
 from keepline.sweep.planning.candidates import Candidates
@@ -95,7 +95,7 @@ def _judge(
         raise TrialsFailed("trials diverged at the full budget, so there is no truth to compare with; see backtest.csv")
     truth, arms = compare(full, suite.score(full)), [result.trial.arm for result in short_runs]
     strictest = min([arm for arm in arms if arm.epochs <= SAFE_EPOCHS] or arms[:1], key=lambda arm: arm.unique_tokens)
-    score, cost = suite.score(short_runs), len(arms) * outcome.decision.rung.flops
+    score, cost = suite.score(short_runs), len(arms) * short_runs[0].trial.rung.flops
     fair = compare(short_runs, lambda one: charged(score(one), one.epochs, one.trial.arm.epochs))
     picks = [
         ("keepline", outcome.decision.pick.id, outcome.decision.flops_spent),
@@ -120,10 +120,9 @@ def backtest_study(session: Session) -> Backtest:
         raise InputError(f"a backtest trains at the full budget, and the largest model has {largest} parameters")
     plan, candidates = session.plan()
     outcome = _outcome(session, plan, candidates)
-    top, real = (
-        outcome.decision.rung,
-        Rung.of(nearest_shape(budget.params, plan.shapes), budget.tokens, config.trainer.recipe),
-    )
+    assert outcome.plan.outline
+    top = outcome.plan.outline.ladder.top
+    real = Rung.of(nearest_shape(budget.params, plan.shapes), budget.tokens, config.trainer.recipe)
     arms = [arm for arm in outcome.plan.all_arms if not arm.skipped]
     copied = _copied(config, candidates, arms)
     seeds = range(BACKTEST_SEEDS, BACKTEST_SEEDS + (config.sweep.backtest_seeds or config.sweep.seeds))

@@ -12,16 +12,16 @@ from keepline.files import write_json, write_text
 from keepline.rules import Cut, Rule
 from keepline.sweep.commands.outcome import race_of
 from keepline.sweep.config.runs import FitSettings
+from keepline.sweep.forecasting.budget_map import BudgetMap, Point, map_of
+from keepline.sweep.forecasting.decision import Decision, decide
+from keepline.sweep.forecasting.forecast import Question
+from keepline.sweep.forecasting.step import CALIBRATED, Step
 from keepline.sweep.history.results import evaluation_of, results_of
 from keepline.sweep.history.runs import Run, Unused, runs_in
 from keepline.sweep.history.tables import read_table
 from keepline.sweep.method.arms import NO_FILTER, Arm
 from keepline.sweep.method.budget import Budget, effective, training_flops
-from keepline.sweep.method.budget_map import BudgetMap, Point, map_of
-from keepline.sweep.method.decision import Decision, decide
-from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.ladder import Ladder
-from keepline.sweep.method.step import CALIBRATED, Step
 from keepline.sweep.method.suite import Suite
 from keepline.sweep.reporting import report
 from keepline.sweep.reporting.sentences import answer, remarks

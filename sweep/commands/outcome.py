@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from keepline.errors import redact
 from keepline.sweep.config.settings import Config
+from keepline.sweep.forecasting.budget_map import BudgetMap, fit_map
+from keepline.sweep.forecasting.decision import Decision, decide
+from keepline.sweep.forecasting.forecast import Question
 from keepline.sweep.history.results import joined_results
-from keepline.sweep.method.budget_map import BudgetMap, fit_map
-from keepline.sweep.method.decision import Decision, decide
-from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import DECIDING_ROLES, Result
 from keepline.sweep.planning.plan import Plan, question_of
@@ -51,7 +51,11 @@ class Outcome:
     @property
     def arms(self) -> "pd.DataFrame":
         columns = ["id", "threshold", "score", "low", "high", "seeds", "params"]
-        return frame([{name: arm.get(name) for name in columns} for arm in self.decision.to_json()["arms"]])
+        arms = self.decision.to_json()["arms"]
+        gains = ("gain", "proxy_gain")
+        return frame(
+            [{name: arm.get(name) for name in columns} | {name: arm[name]["value"] for name in gains} for arm in arms]
+        )
 
     @property
     def trials(self) -> "pd.DataFrame":

@@ -2,7 +2,7 @@
 
 from keepline.errors import InputError
 from keepline.sweep.commands.session import Session
-from keepline.sweep.method.budget_map import BudgetMap
+from keepline.sweep.forecasting.budget_map import BudgetMap
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.study.basis import MAP
 

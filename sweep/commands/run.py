@@ -10,8 +10,8 @@ from keepline.sweep.commands.session import Session
 from keepline.sweep.config.settings import Config
 from keepline.sweep.execution.progress import Progress
 from keepline.sweep.execution.runner import MORE_TEXT, StudyRunner
+from keepline.sweep.forecasting.search import Search
 from keepline.sweep.method.ladder import Ladder
-from keepline.sweep.method.search import Search
 from keepline.sweep.method.trials import Result
 from keepline.sweep.planning.candidates import Candidates
 from keepline.sweep.planning.plan import Outline, Plan

@@ -15,13 +15,13 @@ from keepline.filtering.workspace import Workspace
 from keepline.quantities import short
 from keepline.sweep.config.settings import Config
 from keepline.sweep.evaluations.sets import load_evaluation, weights_of
+from keepline.sweep.forecasting.budget_map import Point
+from keepline.sweep.forecasting.forecast import Question
+from keepline.sweep.forecasting.outlook import Outlook, outlook
+from keepline.sweep.forecasting.search import first_seeds, first_trials
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget import Budget, best_split
-from keepline.sweep.method.budget_map import Point
-from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.ladder import DEFAULT_FLOPS, Ladder, choose_ladder, trials_wanted
-from keepline.sweep.method.outlook import Outlook, outlook
-from keepline.sweep.method.search import first_seeds, first_trials
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import Trial
 from keepline.sweep.planning.audit import Audit

@@ -1,5 +1,6 @@
 """Vega-Lite charts. The report draws them in the browser, and MLflow gets the same ones as images."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -9,13 +10,14 @@ from typing import Any
 import numpy as np
 from platformdirs import user_cache_path
 
+from keepline.errors import printable
 from keepline.files import write_text
 from keepline.filtering.tables.yields import Distribution
 from keepline.quantities import flops, short
+from keepline.sweep.forecasting.budget_map import BudgetMap
+from keepline.sweep.forecasting.decision import Gain
+from keepline.sweep.forecasting.trajectory import Stage, Trajectory
 from keepline.sweep.method.arms import Arm
-from keepline.sweep.method.budget_map import BudgetMap
-from keepline.sweep.method.decision import Gain
-from keepline.sweep.method.trajectory import Stage, Trajectory
 from keepline.sweep.reporting.sentences import loss_text, relative_text
 from keepline.sweep.study.records import DecisionRecord, RaceRun
 
@@ -212,10 +214,9 @@ def gains(decision: DecisionRecord, names: Sequence[str]) -> Chart:
     return _chart("The forecast for each cut", layers, rows, {"step": 30})
 
 
-def results(decision: DecisionRecord, race: Sequence[RaceRun], names: Sequence[str] = ()) -> Chart:
+def results(decision: DecisionRecord, race: Sequence[RaceRun], names: Sequence[str]) -> Chart:
     arms, size = [arm for arm in decision.arms if arm.params == decision.rung.params], short(decision.rung.params)
     means = {"values": [{"arm": arm.id, "score": arm.score, "low": arm.low, "high": arm.high} for arm in arms]}
-    names = names or [arm.id for arm in decision.arms]
     y, x = _arm_axis(names), _number("score", "loss (lower is better)", scale={"zero": False}, axis={"tickCount": 4})
     layers: list[Chart] = [
         {
@@ -298,10 +299,19 @@ def curves(race: Sequence[RaceRun], params: int, names: Sequence[str]) -> Chart:
     return _chart("Training curves; diamonds end epochs", layers, rows, 280)
 
 
+def _drawable(value: Any) -> Any:
+    """A character that XML forbids aborts the renderer, and with it the process."""
+    if isinstance(value, dict):
+        return {key: _drawable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_drawable, value))
+    return re.sub("[\ufffe\uffff]", "?", printable(value)) if isinstance(value, str) else value
+
+
 def to_png(chart: Chart) -> bytes:
     import vl_convert
 
-    return vl_convert.vegalite_to_png(chart | {"width": 720}, scale=1.5, allowed_base_urls=[])
+    return vl_convert.vegalite_to_png(_drawable(chart) | {"width": 720}, scale=1.5, allowed_base_urls=[])
 
 
 def runtime() -> str:

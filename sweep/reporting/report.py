@@ -13,9 +13,9 @@ from keepline.filtering.tables.yields import Distribution
 from keepline.quantities import percent, short
 from keepline.sweep.config.loading import as_yaml
 from keepline.sweep.config.settings import Config
+from keepline.sweep.forecasting.budget_map import BUDGETS_PER_POOL, BudgetMap
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget import DATA_DECAY, Budget
-from keepline.sweep.method.budget_map import BUDGETS_PER_POOL, BudgetMap
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting import charts, summary
 from keepline.sweep.reporting.sentences import epochs_text, loss_text

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 
 from keepline.quantities import flops, percent, short
+from keepline.sweep.forecasting.decision import Check, Decision, Gain
+from keepline.sweep.forecasting.outlook import Outlook
 from keepline.sweep.method.arms import NO_FILTER, SAME_REPEATS, Arm
 from keepline.sweep.method.budget import Budget
-from keepline.sweep.method.decision import Check, Decision, Gain
-from keepline.sweep.method.outlook import Outlook
 
 
 def _listed(names: list[str]) -> str:

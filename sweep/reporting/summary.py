@@ -3,7 +3,7 @@
 from keepline.filtering.readers.shards import Listing
 from keepline.quantities import flops, percent, short
 from keepline.sweep.config.settings import Config
-from keepline.sweep.method.budget_map import Point
+from keepline.sweep.forecasting.budget_map import Point
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting.sentences import about_outlook, named
 

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from keepline.errors import printable
 from keepline.quantities import percent, short
-from keepline.sweep.method.budget_map import BudgetMap
-from keepline.sweep.method.decision import Decision
+from keepline.sweep.forecasting.budget_map import BudgetMap
+from keepline.sweep.forecasting.decision import Decision
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting.sentences import epochs_text, relative_text, repeats_text
 

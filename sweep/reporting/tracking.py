@@ -16,8 +16,8 @@ from keepline.files import digest
 from keepline.quantities import percent, short
 from keepline.sweep.config.loading import as_yaml, public
 from keepline.sweep.config.settings import Config
+from keepline.sweep.forecasting.decision import Decision
 from keepline.sweep.method.budget import effective
-from keepline.sweep.method.decision import Decision
 from keepline.sweep.method.suite import Evaluation
 from keepline.sweep.method.trials import DECIDING_ROLES, Result
 from keepline.sweep.planning.plan import Plan

@@ -13,9 +13,9 @@ from pydantic import TypeAdapter
 from keepline.files import read_json, write_json
 from keepline.sweep.config.settings import EvalSettings
 from keepline.sweep.evaluations.sets import METRICS, weights_of
+from keepline.sweep.forecasting.budget_map import map_of
+from keepline.sweep.forecasting.forecast import Question
 from keepline.sweep.method.budget import BudgetSettings
-from keepline.sweep.method.budget_map import map_of
-from keepline.sweep.method.forecast import Question
 from keepline.sweep.method.ladder import Ladder
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import DECIDING_ROLES, Result, Trial

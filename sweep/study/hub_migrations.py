@@ -6,7 +6,7 @@ from pathlib import Path
 
 from keepline.files import digest
 from keepline.filtering.corpus import Draw, draw_key
-from keepline.filtering.formats.hub_files import explained
+from keepline.filtering.hub.hub_files import explained
 from keepline.filtering.readers import hub
 from keepline.filtering.readers.draws import Drawn, draw_files
 from keepline.filtering.readers.shards import list_shards

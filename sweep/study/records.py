@@ -8,11 +8,11 @@ from pydantic import TypeAdapter
 
 from keepline.errors import InputError
 from keepline.rules import Rule
+from keepline.sweep.forecasting.budget_map import BudgetMap
+from keepline.sweep.forecasting.decision import EvalSummary, Gain
+from keepline.sweep.forecasting.trajectory import Trajectory
 from keepline.sweep.method.arms import Arm
-from keepline.sweep.method.budget_map import BudgetMap
-from keepline.sweep.method.decision import EvalSummary, Gain
 from keepline.sweep.method.ladder import Rung
-from keepline.sweep.method.trajectory import Trajectory
 from keepline.sweep.method.trials import DECIDING_ROLES, Trial
 from keepline.sweep.study.basis import DECISION, MAP, SEARCH, Basis
 

@@ -16,7 +16,7 @@ from keepline.filtering.readers.folders import STUDY_MARK
 from keepline.locks import LOCK, locked
 from keepline.sweep.config.settings import Config
 from keepline.sweep.evaluations.sets import guarded_of
-from keepline.sweep.method.budget_map import BudgetMap
+from keepline.sweep.forecasting.budget_map import BudgetMap
 from keepline.sweep.method.suite import Evaluation
 from keepline.sweep.study import migrations
 from keepline.sweep.study.basis import Basis

@@ -16,7 +16,7 @@ from samples import TESTS, ids_by_tier, snapshot, token_counts, yields
 import keepline
 from keepline import InputError
 from keepline.cli import main
-from keepline.filtering.formats import hub_files, ranges
+from keepline.filtering.hub import hub_files, ranges
 from keepline.filtering.readers import hub as listing
 from keepline.filtering.readers.documents import read_documents
 from keepline.filtering.readers.settings import ReaderSettings

@@ -4,7 +4,7 @@ import pytest
 
 import keepline
 from keepline import InputError
-from keepline.sweep.method.step import published_cost
+from keepline.sweep.forecasting.step import published_cost
 
 SIZES = (1e8, 4e8, 1e9)
 

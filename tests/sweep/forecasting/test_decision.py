@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 from simulation import study
 
-from keepline.sweep.method.budget_map import fit_map
+from keepline.sweep.forecasting.budget_map import fit_map
+from keepline.sweep.forecasting.step import published_cost
 from keepline.sweep.method.statistics import Comparison
-from keepline.sweep.method.step import published_cost
 
 
 def test_two_arms_are_a_paired_t_test():

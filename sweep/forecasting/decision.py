@@ -8,15 +8,15 @@ from typing import Any, Literal
 import numpy as np
 
 from keepline.quantities import percent, short
+from keepline.sweep.forecasting.forecast import DOUBLING, Forecast, Limit, Question, level_of
+from keepline.sweep.forecasting.outlook import NextRun, next_run
+from keepline.sweep.forecasting.search import neighbours
+from keepline.sweep.forecasting.step import LONGEST_CALIBRATED, UNCALIBRATED, distance, loss_left
+from keepline.sweep.forecasting.trajectory import Trajectory, trajectory
 from keepline.sweep.method.arms import Arm
-from keepline.sweep.method.forecast import DOUBLING, Forecast, Limit, Question, level_of
 from keepline.sweep.method.ladder import Rung
-from keepline.sweep.method.outlook import NextRun, next_run
-from keepline.sweep.method.search import neighbours
 from keepline.sweep.method.statistics import ALPHA, Comparison
-from keepline.sweep.method.step import LONGEST_CALIBRATED, UNCALIBRATED, distance, loss_left
 from keepline.sweep.method.suite import Evaluation, at_chance, compare, loss_of, unit_of, value_of
-from keepline.sweep.method.trajectory import Trajectory, trajectory
 from keepline.sweep.method.trials import DECIDING_ROLES, Result
 
 Verdict = Literal["clear", "tie", "unresolved"]

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from keepline.sweep.forecasting.forecast import Forecast, Question
 from keepline.sweep.method.arms import Arm, keeps_most
-from keepline.sweep.method.forecast import Forecast, Question
 from keepline.sweep.method.ladder import FIRST_SEEDS, Ladder, Rung, SweepSettings, trials_for_checks
 from keepline.sweep.method.trials import CONFIRM_SEEDS, Result, Trial, TrialRunner, trials_of
 

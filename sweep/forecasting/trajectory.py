@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from keepline.sweep.forecasting.forecast import Forecast, expected_losses
+from keepline.sweep.forecasting.step import STEP
 from keepline.sweep.method.arms import Arm
-from keepline.sweep.method.forecast import Forecast, expected_losses
-from keepline.sweep.method.step import STEP
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,8 @@ from typing import Literal
 import numpy as np
 
 from keepline.errors import TrialsFailed
-from keepline.sweep.method.arms import Arm, keeps_most
-from keepline.sweep.method.budget import Array, Budget
-from keepline.sweep.method.ladder import TOLERANCE, Ladder, Rung
-from keepline.sweep.method.posterior import Design, Posterior, Reading, normals
-from keepline.sweep.method.step import (
+from keepline.sweep.forecasting.posterior import Design, Posterior, Reading, normals
+from keepline.sweep.forecasting.step import (
     CALIBRATED,
     REPEAT_MEMORY,
     REPEAT_SPREAD,
@@ -24,6 +21,9 @@ from keepline.sweep.method.step import (
     straying,
     travel,
 )
+from keepline.sweep.method.arms import Arm, keeps_most
+from keepline.sweep.method.budget import Array, Budget
+from keepline.sweep.method.ladder import TOLERANCE, Ladder, Rung
 from keepline.sweep.method.suite import Evaluation, Suite, loss_of
 from keepline.sweep.method.trials import FORECAST_ROLES, Result, Trial
 

@@ -9,13 +9,13 @@ import pytest
 from simulation import BUDGET, arm_of, study
 
 from keepline.rules import Cut, Rule
+from keepline.sweep.forecasting.budget_map import map_of
+from keepline.sweep.forecasting.decision import decide
+from keepline.sweep.forecasting.outlook import outlook
+from keepline.sweep.forecasting.step import CALIBRATED, PUBLISHED_COST
 from keepline.sweep.method.budget import Budget
-from keepline.sweep.method.budget_map import map_of
 from keepline.sweep.method.copies import Copies
-from keepline.sweep.method.decision import decide
 from keepline.sweep.method.ladder import Rung, SweepSettings
-from keepline.sweep.method.outlook import outlook
-from keepline.sweep.method.step import CALIBRATED, PUBLISHED_COST
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import Result, trials_of
 from keepline.sweep.reporting.sentences import answer

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from keepline.sweep.forecasting.forecast import DOUBLING, Evidence, Forecast, Question
+from keepline.sweep.forecasting.step import distance
 from keepline.sweep.method.arms import SAME_REPEATS, Arm, keeps_most
-from keepline.sweep.method.forecast import DOUBLING, Evidence, Forecast, Question
-from keepline.sweep.method.step import distance
 from keepline.sweep.method.trials import Result
 
 # Budgets as multiples of the unfiltered pool, twelve to each factor of ten.

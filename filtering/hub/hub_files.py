@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from keepline.errors import InputError, redact
-from keepline.filtering.formats.ranges import Piece, PieceReader, Unfetched
+from keepline.filtering.hub.ranges import Piece, PieceReader, Unfetched
 
 TIMEOUT_SECONDS = 60
 # Chosen. So small a file, such as an evaluation set, stays in memory for its next reader.

@@ -12,9 +12,17 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from keepline.sweep.forecasting.step import (
+    NOISE,
+    NOISE_SPREAD,
+    REPEAT_SPREAD,
+    SURPRISES,
+    Step,
+    distance,
+    published_cost,
+)
 from keepline.sweep.method.arms import Arm, reference_of
 from keepline.sweep.method.budget import Array
-from keepline.sweep.method.step import NOISE, NOISE_SPREAD, REPEAT_SPREAD, SURPRISES, Step, distance, published_cost
 
 # All chosen. Draws are seeded, so a forecast is the same every time.
 DRAWS = 2000

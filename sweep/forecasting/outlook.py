@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from keepline.sweep.forecasting.forecast import RISK, Evidence, Forecast, Question
+from keepline.sweep.forecasting.posterior import Posterior, Reading
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget import Budget
-from keepline.sweep.method.forecast import RISK, Evidence, Forecast, Question
 from keepline.sweep.method.ladder import Rung, SweepSettings, trials_wanted
-from keepline.sweep.method.posterior import Posterior, Reading
 from keepline.sweep.method.trials import trials_of
 from keepline.trainers.shapes import nearest_shape
 

@@ -1,0 +1,1 @@
+"""A dataset on the Hugging Face Hub: its card, and its files fetched by the range."""

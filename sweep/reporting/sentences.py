@@ -67,16 +67,15 @@ def _expectation(decision: Decision, target: str) -> list[str]:
         return []
     shown = next(one for one in decision.arms if one.arm.id == decision.trajectory.arm)
     subject = "it" if shown.arm == decision.pick else f"the best alternative, {shown.arm.id},"
-    size = f"{short(decision.rung.params)} parameters on {short(decision.rung.tokens)} tokens"
-    measured = gain_text(shown.proxy_gain) + f" at {short(shown.params)}" * (shown.params != decision.rung.params)
-    measured = measured if shown.was_compared else "it only against other cuts"
-    beyond = f"the real run takes {short(decision.beyond)} times their compute"
+    real, largest = decision.is_real and shown.params == decision.rung.params, short(decision.rung.params)
+    measured = f"measured {gain_text(shown.proxy_gain)}" if shown.was_compared else "compared it only with other cuts"
+    those = "their compute" if shown.params == decision.rung.params else f"the compute of the largest, of {largest}"
     return [
         f"In the real run, expect {subject} to gain {gain_text(shown.gain, decision.unit)} over "
         f"{named(decision.reference)} on {target}: {loss_text(shown.relative_gain.value)} of the loss.",
-        f"Runs of the real size, {size}, measured {measured}."
-        if decision.is_real
-        else f"Test models of {size} measured {measured}; {beyond}.",
+        f"{'Runs of the real size' if real else f'Test models of {short(shown.params)} parameters'} {measured}"
+        + f"; the real run takes {short(decision.beyond)} times {those}" * (not decision.is_real)
+        + ".",
     ]
 
 

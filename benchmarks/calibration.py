@@ -79,7 +79,9 @@ def fit(cases: list[tuple], start: Step) -> Step:
 
 
 def write_constants(data: Path) -> None:
-    cases = [(case, case.forecast(START)) for case in (*ladders.published(data), *ladders.own())]
+    cases = [
+        (case, case.forecast(START)) for case in (*ladders.published(data), *ladders.own(), *ladders.own(harder=True))
+    ]
     steps = {"nothing": fit(cases, START)}
     for family in dict.fromkeys(case.family for case, _ in cases):
         steps[family] = fit([pair for pair in cases if pair[0].family != family], steps["nothing"])

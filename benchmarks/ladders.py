@@ -14,7 +14,7 @@ from keepline.rules import Cut, Rule
 from keepline.sweep.commands.fit import fit_table
 from keepline.sweep.config.runs import FitSettings
 from keepline.sweep.forecasting.forecast import Question
-from keepline.sweep.forecasting.step import charged
+from keepline.sweep.forecasting.step import NOISE, charged
 from keepline.sweep.history.runs import Run, Unused
 from keepline.sweep.method.arms import NO_FILTER, Arm
 from keepline.sweep.method.budget import Budget
@@ -28,7 +28,7 @@ RESULTS = Path(__file__).with_name("results")
 PROSE = ("news", "wikitext", "lambada", "piqa", "stackexchange")
 # The allowance that the project's own backtests ran with, and the proxies that it bought.
 ALLOWANCE, PROXY_PARAMS = 3.6e13, 114_688
-# These pools take no part in the fit.
+# These pools are reported apart.
 HARDER = ("tenth", "copies", "long")
 # Cited: FineWeb-Edu holds 1.3T of FineWeb's 15T tokens.
 EDU_SHARE = 0.087
@@ -153,7 +153,7 @@ def _own(pool: str, target: str, runs: pd.DataFrame) -> Own:
     suite = Suite([Evaluation(target, "text", "bits_per_byte", False)], {target: 1.0})
     ladder = Ladder(top, (top,), ALLOWANCE, next=min((rung for rung in rungs if rung > top), default=None))
     losses, question = real.groupby("arm")[target], Question(suite, ladder, Budget(params, tokens, 6 * params * tokens))
-    error = math.sqrt((losses.var().fillna(0) / losses.size()).mean())
+    error = math.sqrt((losses.var().fillna((NOISE * losses.mean()) ** 2) / losses.size()).mean())
     short = runs[runs.role == "whole pool"].set_index("arm")
     fair = {name: charged(run[target], run.epochs, arms[name].epochs) for name, run in short.iterrows()}
     return Own(pool, target, losses.mean().to_dict(), error, results, question, short[target].to_dict(), fair)

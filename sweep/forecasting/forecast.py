@@ -156,9 +156,12 @@ class Forecast:
         return self.chooser.chance_of_no_difference < DIFFERENCE_ALPHA
 
     def _pick(self, steps: float) -> int:
-        """Some arm of a useless score usually leads by luck, so filtering starts only once the arms plainly differ."""
+        """Some arm of a useless score usually leads by luck, so filtering starts only once the arms plainly differ.
+
+        Until then a filter is picked only for the near-copies that it drops.
+        """
         if not self.arms_differ and not self.reference.rule.cut:
-            return min(self.allowed, key=lambda index: (self.costs[index], index != self.posterior.design.reference))
+            return min(self.allowed, key=lambda index: self.costs[index] + TOLERANCE * bool(self.arms[index].rule.cut))
         losses = expected_losses(self.chooser, steps, self.costs)
         return min(self.allowed, key=lambda index: losses[index])
 

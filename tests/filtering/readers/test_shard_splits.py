@@ -14,7 +14,7 @@ from keepline.filtering.readers import shard_splits
 
 def test_only_a_file_that_would_leave_cores_idle_is_split():
     def counts(*sizes, url="/a"):
-        found = shard_splits.split([Shard((url,), ("a",), ".jsonl", size * 10**6) for size in sizes], slots=4)
+        found = shard_splits.split_shards([Shard((url,), ("a",), ".jsonl", size * 10**6) for size in sizes], slots=4)
         return [[index for index, _ in found].count(shard) for shard in range(len(sizes))]
 
     assert counts(100, 101, 99, 100) == [1, 1, 1, 1]
@@ -45,7 +45,7 @@ def test_splits_change_no_table_trial_or_export(
         return table, repeats, yields(outcome.plan), outcome.plan.audit, outcome.decision.to_json(), manifest["tiers"]
 
     whole = study("whole")
-    monkeypatch.setattr(shard_splits, "LANE_BYTES", 1)
+    monkeypatch.setattr(shard_splits, "SPLIT_BYTES", 1)
     monkeypatch.setattr(json_records, "BLOCK_CHARS", 30_000)
     monkeypatch.setattr(workers, "cores", lambda: 3)
     joined, join = [], shard_splits._join

@@ -119,7 +119,7 @@ def redpajama(plan, tmp_path):
 def test_side_files_have_a_line_for_each_document(redpajama, monkeypatch, how):
     corpus = {"sample": "50%", "unique_share": 1} if how == "sampled" else {}
     if how == "in splits":
-        monkeypatch.setattr(shard_splits, "LANE_BYTES", 10)
+        monkeypatch.setattr(shard_splits, "SPLIT_BYTES", 10)
         monkeypatch.setattr(json_records, "BLOCK_RECORDS", 7)
         monkeypatch.setattr(workers, "cores", lambda: 3)
     for rows, signals in ((range(90), range(100)), (range(10, 100), range(100)), (range(100), range(90))):

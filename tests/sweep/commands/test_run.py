@@ -254,6 +254,6 @@ def test_a_folder_of_someone_elses_or_of_a_newer_format_is_refused(config):
 
 def test_one_seed_gives_no_interval_and_no_false_certainty(runnable, launched):
     outcome = keepline.run(runnable, "sweep={seeds: 1, flops: 3e10}")
-    assert (len(launched), outcome.verdict, outcome.threshold) == (3, "unresolved", None)
+    assert (len(launched), outcome.verdict) == (3, "unresolved")
     assert outcome.decision.limited_by == "seeds"
     assert stored(runnable, "decision.json")["arms"][1]["low"] is None

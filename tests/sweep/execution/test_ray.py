@@ -54,12 +54,13 @@ def test_a_run_stays_on_loopback_and_a_killed_worker_is_retried(unbroken, runnab
 
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "died").exists() and same_files(tmp_path, "decision.json")
-    assert "trials done" in done.stderr and "verdict is clear" in done.stdout
+    assert "6 of 6 done" in done.stderr and "verdict is clear" in done.stdout
     addresses = set(re.findall(r'inet_(?:addr|pton)\((?:AF_INET6, )?"([^"]*)"', (tmp_path / "calls").read_text()))
     assert "127.0.0.1" in {address.removeprefix("::ffff:") for address in addresses} <= {"127.0.0.1", "::1"}
     assert not (tmp_path / ".ray").exists()
 
 
+@pytest.mark.slow
 def test_signals_then_the_same_command_end_in_the_unbroken_decision(unbroken, tmp_path):
     log, command = tmp_path / "trained", [sys.executable, "-m", "keepline", "run", str(tmp_path / "study.yaml")]
     log.touch()
@@ -86,6 +87,7 @@ def test_signals_then_the_same_command_end_in_the_unbroken_decision(unbroken, tm
     assert statuses == [("FINISHED",)] * (1 + len(list(tmp_path.glob("study/trials/*"))))
 
 
+@pytest.mark.slow
 def test_two_nodes_plan_as_one_machine_does_and_survive_losing_one(unbroken, tmp_path):
     # With this file in its home, Ray does not ask which cloud it is on.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")

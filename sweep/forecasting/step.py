@@ -38,7 +38,7 @@ class Step:
 
 
 # Measured by `benchmarks/calibration.py fit`, which names the runs. Its output is benchmarks/results/step.csv.
-CALIBRATED = Step(drift=0.00295, growth=0.111, tilt=0.00176, stretch=0.335, walk=0.00272)
+CALIBRATED = Step(drift=0.00312, growth=0.0933, tilt=0.00192, stretch=0.298, walk=0.00397)
 
 # Chosen: a study's surprises are all larger or smaller by one factor, which makes them Student's t with four degrees
 # of freedom. These are that factor's 2%, 12%, 35%, 65% and 90% points from the top, and the chance of each.

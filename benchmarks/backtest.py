@@ -1,6 +1,6 @@
 """Train the backtests' runs on real text: each pool's sweeps, and then every arm at the full budget.
 
-    python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third ...] [--map]
+    python benchmarks/backtest.py DATA WORK [--seeds 3] [--pools whole equal third ...]
 
 DATA is laid out as docs/evidence.md describes. Run again, it resumes. On two cores a pool takes about ten minutes for
 its sweeps, and as long again for each seed. Its rows replace those in results/backtest_runs.csv, which calibration.py
@@ -11,7 +11,6 @@ import argparse
 import gzip
 import logging
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -19,7 +18,6 @@ from copied_pages import write_pool
 from whole_documents import write_scored
 
 import keepline
-from keepline.sweep.reporting.charts import budget_map, to_png
 
 BUDGET = {"params": 458_752, "tokens": 10_000_000}
 LONG_BUDGET = {"params": 946_176, "tokens": 19_000_000}
@@ -28,8 +26,7 @@ POOLS = {"whole": None, "equal": 1.0, "third": 1 / 3, "tenth": 0.1, "mixed": 1.0
 POOLS |= {"qa-whole": None, "qa-equal": 1.0, "qa-third": 1 / 3, "stop-words": 1.0, "copies": None, "long": None}
 SHARES = ["85%", "70%", "50%", "30%"]
 FIRST_TARGETS = ("news", "wikitext", "lambada")
-RESULTS = Path(__file__).with_name("results")
-RUNS = RESULTS / "backtest_runs.csv"
+RUNS = Path(__file__).with_name("results") / "backtest_runs.csv"
 
 
 def targets(data: Path) -> dict[str, dict]:
@@ -115,19 +112,6 @@ def scenario(config: dict, target: str, seeds: int) -> pd.DataFrame:
     )
 
 
-def check_map(whole: dict, runs: pd.DataFrame) -> None:
-    """Train a map on the whole pool alone, and ask it about the epochs at which the smaller pools were trained."""
-    fitted = keepline.run(judged_by(whole, "news"), "sweep.map=true", "sweep.flops=4.9e13").budget_map
-    (RESULTS.parents[1] / "docs" / "budget-map.png").write_bytes(to_png(budget_map(fitted, BUDGET["tokens"])))
-    print(*(f"from {point.tokens:.3g} tokens: {point.pick}" for point in fitted.ranges()), sep="\n")
-    for pool, own in runs[(runs.role == "backtest") & runs.pool.isin(["equal", "third", "tenth"])].groupby("pool"):
-        truth = own.groupby("arm").news.mean()
-        forecast = replace(fitted.forecast(fitted.tokens), times=own.epochs.min() / fitted.arms[0].epochs)
-        gains = {arm.id: -loss for arm, loss in zip(fitted.arms, forecast.expected, strict=True)}
-        print(f"{pool}: the map picks {forecast.pick.id}, and the best is {truth.idxmin()}")
-        print((100 * pd.DataFrame({"map": gains, "full budget": 1 - truth / truth["no-filter"]})).round(2).to_string())
-
-
 def store(pool: str, runs: pd.DataFrame) -> None:
     """Put this pool's rows in place of its old ones."""
     old = pd.read_csv(RUNS)
@@ -142,8 +126,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--seeds", type=int, default=3, help="at the full budget")
-    parser.add_argument("--pools", nargs="*", choices=POOLS, default=list(POOLS))
-    parser.add_argument("--map", action="store_true", help="also fit the budget map, and check it on the other pools")
+    parser.add_argument("--pools", nargs="+", choices=POOLS, default=list(POOLS))
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("keepline").setLevel(logging.INFO)
@@ -152,8 +135,6 @@ def main() -> None:
     for pool in arguments.pools:
         config = config_of(pool, data, work)
         store(pool, pd.concat([scenario(config, name, arguments.seeds) for name in config["eval"]]))
-    if arguments.map:
-        check_map(config_of("whole", data, work), pd.read_csv(RUNS))
 
 
 if __name__ == "__main__":

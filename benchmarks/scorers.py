@@ -1,6 +1,6 @@
-"""Every scorer in one real sweep on web text, and a small backtest of the trained classifier.
+"""Every scorer in one real sweep on web text.
 
-python benchmarks/scorers.py DATA WORK [sweep] [backtest]
+python benchmarks/scorers.py DATA WORK
 """
 
 import gzip
@@ -93,24 +93,6 @@ def sweep(data: Path, work: Path, web: list[dict]) -> None:
     print(*outcome.summary, sep="\n")
 
 
-def backtest(data: Path, work: Path, web: list[dict]) -> None:
-    """A scarce budget: about one epoch of the unfiltered sample."""
-    write_sample(web[:900], work / "scarce.jsonl")
-    result = keepline.backtest(
-        {
-            "out": work / "backtest",
-            "corpus": {"path": work / "scarce.jsonl"},
-            "tokenizer": {"vocab_size": 1023},
-            "filter": {"score": {"classifier": data / "curated"}, "thresholds": ["70%", "45%", "27%"]},
-            "budget": {"params": 114_688, "tokens": "3.4M"},
-            "eval": {"news": data / "eval" / "bbc_news.jsonl.gz"},
-            "sweep": {"seeds": 2, "flops": 3.4e12},
-        }
-    )
-    print(result.outcome.plan.arms.to_string(), result.scores, result.table.to_string(), sep="\n")
-    print(*result.outcome.summary, f"Brute force: {result.brute_force_flops:.2g} FLOPs", sep="\n")
-
-
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     logging.getLogger("keepline").setLevel(logging.INFO)
@@ -118,5 +100,4 @@ if __name__ == "__main__":
     work.mkdir(exist_ok=True)
     web = records_in(*sorted((data / "web").iterdir()))
     random.Random(0).shuffle(web)
-    for part in sys.argv[3:] or ("sweep", "backtest"):
-        {"sweep": sweep, "backtest": backtest}[part](data, work, web)
+    sweep(data, work, web)

@@ -167,7 +167,9 @@ def test_the_outlook_is_what_a_sweep_then_gives():
     ]
     widths = [width(one.relative_gain) / 2 for decision in decisions for one in decision.arms[1:]]
     assert near.half_width < far.half_width == pytest.approx(np.mean(widths), rel=0.2)
-    assert far.regret_bound > 0.005 and far.flops_needed > QUESTION.ladder.allowance
+    asks = (asked(1e4, tolerance=share * far.regret_bound) for share in (1.1, 0.9, 0.2))
+    enough, more, never = (outlook(arms, question, SweepSettings()).flops_needed for question in asks)
+    assert QUESTION.ladder.allowance == enough < more < asked(1e4).budget.flops and never is None
 
 
 @pytest.fixture

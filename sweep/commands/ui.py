@@ -35,7 +35,8 @@ def serve(config: Config, port: int) -> None:
                 time.sleep(0.2)
             if server.poll() is None:
                 links = (f"{shown}: http://127.0.0.1:{port}/{page}" for shown, page in pages.items())
-                log.info("%s\nCtrl-C stops it.", "\n".join(links))
+                # Not through the log, which hides all that follows a # or ? in a URL.
+                print(*links, "Ctrl-C stops it.", sep="\n", flush=True)
             if server.wait():
                 output.seek(0)
                 raise OSError(f"MLflow's server stopped: {output.read()[-500:].strip()}")

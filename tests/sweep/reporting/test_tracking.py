@@ -62,7 +62,9 @@ def test_the_store_mirrors_the_records_and_a_server_that_was_down_is_caught_up(
     count = len(keepline.run(runnable, *second).trials)
     assert "caught up later" in caplog.text
     Path("first.yaml").write_text(yaml.safe_dump(runnable))
-    with subprocess.Popen([sys.executable, "-m", "keepline", "ui", "first.yaml", "--port", str(port)]) as ui:
+    with subprocess.Popen(
+        [sys.executable, "-m", "keepline", "ui", "first.yaml", "--port", str(port)], stdout=subprocess.PIPE, text=True
+    ) as ui:
         try:
             for _ in range(240):
                 try:
@@ -70,6 +72,7 @@ def test_the_store_mirrors_the_records_and_a_server_that_was_down_is_caught_up(
                     break
                 except OSError:
                     time.sleep(0.5)
+            assert ui.stdout.readline().endswith(f"searchFilter=tags.compared%20%3D%20%27{parent.info.run_id}%27\n")
             servers = psutil.Process(ui.pid).children(recursive=True)
             assert {one.laddr.ip for server in servers for one in server.net_connections()} == {"127.0.0.1"}
             launched.clear()

@@ -28,6 +28,7 @@ COLUMNS = {
 HYPERPARAMETERS = ("model", "optimizer", "lr", "learning_rate", "wd", "weight_decay", "batch", "batch_size")
 NO_THRESHOLD = ("", "none", "null", "nan", "no filter", "no-filter")
 UNFINISHED = ("failed", "killed", "crashed", "running", "scheduled", "diverged")
+SUMMARIES = ("total", "totals", "subtotal", "grand total")
 # keepline's own optional checks change the recipe or the filter.
 CHECKS = ("control", "curriculum", "weight decay")
 
@@ -102,6 +103,8 @@ def _run(cells: Mapping[str, str], names: Mapping[str, str], same: Sequence[str]
         return "not selected by `where`"
     if (cells.get("status") or cells.get("state", "")).lower() in UNFINISHED:
         return "not finished"
+    if any(cell.lower().rstrip(":") in SUMMARIES for cell in cells.values()):
+        return "a spreadsheet's summary row"
     if cells.get("role") in CHECKS:
         return "one of keepline's optional checks"
     if not math.isfinite(value := number(cells.get(plain(settings.metric), ""))):

@@ -67,6 +67,8 @@ def read_table(source: Any, settings: TableSettings) -> Table:
     else:
         rows = _file_rows(name, settings.metric)
     table = Table(name, [(place, _cells(record)) for place, record in islice(rows, MAX_RUNS + 1)])
+    if not table.rows:
+        raise InputError(f"{name} holds no runs")
     if len(table.rows) > MAX_RUNS:
         raise InputError(f"{name} holds over {MAX_RUNS:,} runs, which is the limit")
     return table

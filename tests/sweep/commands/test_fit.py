@@ -153,3 +153,11 @@ def test_runs_made_elsewhere_join_a_study_as_its_higher_rungs(runnable, launched
     assert "3 runs left out" in " ".join(joined.summary)
     with pytest.raises(InputError, match="table of runs"):
         keepline.export(runnable, *real)
+
+
+def test_a_row_of_totals_is_no_run(tmp_path):
+    table = pd.DataFrame(winning_three())
+    table = pd.concat([table, table.sum().to_frame().T.assign(name="Total")])
+    assert keepline.fit(table).budget.params == max(SIZES)
+    with pytest.raises(InputError, match="holds no runs"):
+        keepline.fit(table[:0])

@@ -10,9 +10,10 @@ from urllib.parse import quote
 
 from keepline.errors import InputError
 from keepline.sweep.config.settings import Config
-from keepline.sweep.study.store import Files
+from keepline.sweep.study.store import Files, study_id
 
 ARTIFACTS = "mlflow-artifacts"
+STUDY = "keepline.study"
 # On each run that a decision compared, the id of the parent that holds the decision.
 COMPARED = "compared"
 # Telemetry starts when MLflow is imported, and a dead server would cost four minutes of retries.
@@ -94,9 +95,7 @@ def ui_command(config: Config, port: int) -> tuple[list[str], dict[str, str], di
     client, experiment = connect(config)
     # MLflow's front page is its view for language-model apps, which hides training runs.
     pages = {"All runs": f"#/experiments/{experiment}/runs?workflowType=machine_learning"}
-    decided = [
-        run for run in search(client, experiment, "tags.verdict != ''") if run.info.run_name.startswith(f"{out.name}: ")
-    ]
+    decided = list(search(client, experiment, f"tags.verdict != '' and tags.`{STUDY}` = '{study_id(out)}'"))
     if decided:
         condition = quote(f"tags.{COMPARED} = '{max(decided, key=lambda run: run.info.end_time or 0).info.run_id}'")
         pages = {"The runs that were compared": f"{pages['All runs']}&searchFilter={condition}", **pages}

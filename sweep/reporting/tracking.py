@@ -28,7 +28,7 @@ from keepline.sweep.study.store import Study
 from keepline.sweep.study.tabular import distinct
 
 PARENT = "mlflow.parentRunId"
-STUDY, SETUP, TRIAL, LOGGED = "keepline.study", "keepline.setup", "keepline.trial", "keepline.logged"
+SETUP, TRIAL, LOGGED = "keepline.setup", "keepline.trial", "keepline.logged"
 # All that Markdown could take for markup in a name. A backslash would show, so each is written as an entity.
 _MARKUP = re.compile(r"[\\`*\[&~$]|<(?=[A-Za-z/!?])|(?<![^\W_])_|_(?![^\W_])")
 
@@ -137,7 +137,7 @@ class Tracker:
         config = self._config
         self._client, self._experiment = store.connect(config)
         client = self._client
-        runs = list(store.search(client, self._experiment, f"tags.`{STUDY}` = '{self._study.state.id}'"))
+        runs = list(store.search(client, self._experiment, f"tags.`{store.STUDY}` = '{self._study.state.id}'"))
         self._runs = {run.data.tags.get(TRIAL) or run.data.tags[SETUP]: run for run in runs}
         for run in runs:
             if run.info.status == "RUNNING":  # left by a command that was killed
@@ -172,7 +172,7 @@ class Tracker:
             self._runs[key] = self._client.create_run(
                 self._experiment,
                 round(1000 * (time.time() - seconds)),
-                tags={STUDY: self._study.state.id, **tags},
+                tags={store.STUDY: self._study.state.id, **tags},
                 run_name=printable(name),
             )
         return self._runs[key]

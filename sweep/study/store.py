@@ -85,6 +85,10 @@ def _state_in(folder: Path, apart: bool) -> State:
     return State(1 if marks else FORMAT_VERSION, storage_apart=apart)
 
 
+def study_id(out: Path) -> str:
+    return _state_in(out, False).id
+
+
 def _write_state(folder: Path, state: Mapping[str, Any]) -> None:
     for name in (SPARE_MARK, STUDY_MARK):
         write_json(folder / name, state)

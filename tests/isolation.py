@@ -2,8 +2,10 @@
 
 import shutil
 import subprocess
+import threading
 import time
 from contextlib import contextmanager, suppress
+from http.server import ThreadingHTTPServer
 
 import psutil
 import pytest
@@ -56,3 +58,12 @@ def survivors(children, seconds):
     for process in alive:
         process.kill()
     return alive
+
+
+@contextmanager
+def http_server(handler):
+    """The URL of a server on loopback."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()

@@ -4,16 +4,16 @@ import hashlib
 import io
 import json
 import re
-import threading
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import cache
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from isolation import http_server
 
 NAME, PAGE = "owner/name", 25
 
@@ -138,8 +138,5 @@ def serving():
         def log_message(self, *args):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        hub.url = f"http://127.0.0.1:{server.server_port}"
+    with http_server(Handler) as hub.url:
         yield hub
-        server.shutdown()

@@ -14,7 +14,7 @@ from keepline.filtering.dedup.duplicates import BANDS, band_keys
 from keepline.filtering.readers.documents import read_documents
 from keepline.filtering.readers.sampling import shards_to_sample
 from keepline.filtering.readers.shard_splits import ShardSplit, scan_splits
-from keepline.filtering.tables.scoring import below_share
+from keepline.filtering.tables.scoring import drawn_rows, usable_count
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.filtering.text.ngrams import byte_shingles
 from keepline.filtering.workspace import Workspace
@@ -24,18 +24,10 @@ MOST_DOCUMENTS = 500_000  # chosen: their keys take about 60 MB
 _SALT = 15_485_863
 
 
-def _examined(columns: TableColumns, share: float) -> np.ndarray:
-    return np.asarray(below_share(columns.get("hash_high"), share, _SALT) & (columns.get("status") == 0))
-
-
-def _count(table: ShardTable) -> int:
-    return int((TableColumns(table).get("status") == 0).sum())
-
-
 def _keys(share: float, table: ShardTable, shard_split: ShardSplit) -> np.ndarray:
     """Each examined document's shard, row and band keys. A very short one has its hash for every key."""
     columns, found = TableColumns(table), [np.empty((0, 2 + BANDS), np.uint64)]
-    chosen = _examined(columns, share)
+    chosen = drawn_rows(columns, share, _SALT)
     for batch in read_documents(table.shard, table.reading, (), shard_split) if chosen.any() else ():
         rows = batch.start + np.flatnonzero(chosen[batch.rows])
         keys = np.repeat(columns.get("hash_high")[rows, None], 2 + BANDS, axis=1)
@@ -73,7 +65,7 @@ class NearCopies:
         key = digest(prints, corpus.reading.identity, corpus.document_share, corpus.seed, MOST_DOCUMENTS)
         if not (file := workspace.cache / "near-copies" / f"{key}.npz").exists():
             tables = [shard_tables[index] for index in shards]
-            share = min(1.0, MOST_DOCUMENTS / max(1, sum(workers.map(_count, tables))))
+            share = min(1.0, MOST_DOCUMENTS / max(1, sum(workers.map(usable_count, tables))))
             keys = np.concatenate(
                 list(scan_splits(workers, partial(_keys, share), [one.shard for one in tables], tables))
             )
@@ -89,7 +81,7 @@ class NearCopies:
         """
         columns, found = TableColumns(table), []
         _, rows, clusters = self.members[slice(*np.searchsorted(self.members[:, 0], [table.index, table.index + 1]))].T
-        hashes, examined = columns.get("hash_low")[rows].astype(np.int64), _examined(columns, self.share)
+        hashes, examined = columns.get("hash_low")[rows].astype(np.int64), drawn_rows(columns, self.share, _SALT)
         for rule in rules:
             tokens = columns.tokens(rule) * (columns.trainable(rule) & examined)
             copies = np.stack([clusters, np.full(len(rows), table.index), hashes, tokens[rows]])

@@ -19,7 +19,7 @@ from keepline.filtering.readers.documents import read_documents
 from keepline.filtering.readers.sampling import shards_to_sample
 from keepline.filtering.readers.shard_splits import ShardSplit, scan_splits
 from keepline.filtering.records.fields import label, lookup
-from keepline.filtering.tables.scoring import below_share
+from keepline.filtering.tables.scoring import drawn_rows, usable_count
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.filtering.workspace import Workspace
 
@@ -90,7 +90,7 @@ def _profile_shard(
 ) -> list[dict[str, Any]]:
     index, table = task
     columns = TableColumns(table)
-    chosen = below_share(columns.get("hash_high"), share, _SALT) & (columns.get("status") == 0)
+    chosen = drawn_rows(columns, share, _SALT)
     rows = []
     for batch in (
         read_documents(table.shard, table.reading, (*URL_FIELDS, *fields), shard_split) if chosen.any() else ()
@@ -123,15 +123,11 @@ def _topics(documents: list[list[str]]) -> list[str | None]:
     return [names[row.argmax()] if row.any() else None for row in weights]
 
 
-def _usable(table: ShardTable) -> int:
-    return int((TableColumns(table).get("status") == 0).sum())
-
-
 def _build(
     workspace: Workspace, corpus: Corpus, shard_tables: Sequence[ShardTable], documents: int, fields: Sequence[str]
 ) -> pa.Table:
     tasks = [(index, shard_tables[index]) for index in shards_to_sample(corpus.shards)]
-    usable = sum(workspace.workers.map(_usable, [table for _, table in tasks]))
+    usable = sum(workspace.workers.map(usable_count, [table for _, table in tasks]))
     task = partial(_profile_shard, min(1.0, documents / max(1, usable)), fields)
     parts = scan_splits(workspace.workers, task, [table.shard for _, table in tasks], tasks)
     rows = sorted((row for part in parts for row in part), key=lambda row: (row["shard"], row["row"]))

@@ -19,6 +19,7 @@ from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shard_splits import WHOLE, ShardSplit, fill
 from keepline.filtering.records.fields import column, label
 from keepline.filtering.scorers import Scorer, kind_of
+from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.filtering.tables.spot_check import current_edition
 from keepline.filtering.text.encoders import load_encoder
 from keepline.filtering.text.ngrams import Hashes, scramble
@@ -60,6 +61,15 @@ def below_share(hashes: Hashes, share: float, salt: int) -> np.ndarray:
     return np.asarray(
         scramble(hashes ^ np.uint64(salt * 0x9E3779B9 + 1)) <= np.uint64(min(2**64 - 1, int(share * 2**64)))
     )
+
+
+def usable_count(table: ShardTable) -> int:
+    return int((TableColumns(table).get("status") == 0).sum())
+
+
+def drawn_rows(columns: TableColumns, share: float, salt: int) -> np.ndarray:
+    """Which of a shard's usable documents are in a seeded `share` of them."""
+    return np.asarray(below_share(columns.get("hash_high"), share, salt) & (columns.get("status") == 0))
 
 
 def _score_batch(job: _Pass, batch: Batch, names: list[str]) -> dict[str, pa.Table]:

@@ -3,12 +3,12 @@
 import hashlib
 import json
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from isolation import http_server
 from samples import scores_of, token_counts, write_jsonl
 from tokenizers import Tokenizer
 
@@ -45,11 +45,8 @@ def web():
         def log_message(self, *args):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        site.url = f"http://127.0.0.1:{server.server_port}"
+    with http_server(Handler) as site.url:
         yield site
-        server.shutdown()
 
 
 @pytest.mark.parametrize("etags", [True, False])

@@ -170,7 +170,7 @@ class Replay:
                 results.append(Result(trial, {self.target: {"bits_per_byte": loss}}, trial.rung.tokens, 1))
         return results
 
-    def available_tokens(self, arm, rung):
+    def available_tokens(self, trial):
         return math.inf
 
     def at_share(self, like, share, known):

@@ -1,7 +1,7 @@
 """A corpus with its tables: scored once, and with its evaluation overlap marked."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -17,12 +17,13 @@ from keepline.filtering.workspace import Workspace
 
 @dataclass(frozen=True)
 class ScoredCorpus:
-    """`tokenizer` is the frozen one that counts, and `scorers` are prepared."""
+    """`tokenizer` is the frozen one that counts, and `scorers` are prepared. A source may have `own_scorers`."""
 
     corpus: Corpus
     tokenizer: str
     scorers: Mapping[str, Scorer]
     shard_tables: Sequence[ShardTable]
+    own_scorers: Mapping[str, Mapping[str, Scorer]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -32,11 +33,16 @@ class ScoredCorpus:
         tokenizer: str,
         scorers: Mapping[str, Scorer],
         guarded: Sequence[Guarded] = (),
+        own_scorers: Mapping[str, Mapping[str, Scorer]] | None = None,
     ) -> Self:
-        scores = score_shards(workspace, corpus, tokenizer or None, scorers)
+        own_scorers, scores = own_scorers or {}, []
+        for name, part in (corpus.sources or {"": corpus}).items():
+            scores += score_shards(workspace, part, tokenizer or None, {**scorers, **own_scorers.get(name, {})})
         found = enumerate(zip(corpus.shards, scores, find_overlap(workspace, corpus, guarded), strict=True))
-        tables = [ShardTable(shard, index, corpus.reading, own, overlap) for index, (shard, own, overlap) in found]
-        return cls(corpus, tokenizer, scorers, tables)
+        tables = [
+            ShardTable(shard, index, corpus.reading.of(shard), own, overlap) for index, (shard, own, overlap) in found
+        ]
+        return cls(corpus, tokenizer, scorers, tables, own_scorers)
 
     @cached_property
     def key(self) -> str:

@@ -13,6 +13,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 import pytest
 from hypothesis import settings
 from isolation import s3_server
+from mixtures import traced_config
 from samples import read_jsonl, write_jsonl
 
 from keepline.filtering.text import tokenizer_files
@@ -88,6 +89,11 @@ def runnable(config, held_out):
 
 
 @pytest.fixture
+def traced(tmp_path):
+    return traced_config(tmp_path)
+
+
+@pytest.fixture
 def launched(monkeypatch):
     """Trials run in this process, not on Ray. The list holds every job that was launched."""
     jobs = []
@@ -97,7 +103,7 @@ def launched(monkeypatch):
         for job in waiting:
             jobs.append(job)
             try:
-                worker.run_job(job)
+                worker.run_jobs([job])
                 finished(job)
             except Exception as error:
                 errors.append(str(error))

@@ -45,7 +45,7 @@ class SimulatedRunner:
             results.append(Result(trial, metrics, trial.rung.tokens, trial.unique_tokens, diverged))
         return results
 
-    def available_tokens(self, arm, rung):
+    def available_tokens(self, trial):
         return np.inf
 
     def at_share(self, like, share, known):

@@ -10,7 +10,7 @@ from torch import Tensor
 from keepline.trainers.hardware import Hardware
 from keepline.trainers.likelihood import pad
 from keepline.trainers.model import Transformer
-from keepline.trainers.recipe import schedule
+from keepline.trainers.recipe import Recipe
 from keepline.trainers.tasks import Example, FinetuneTask, Metrics
 
 EPOCHS = 3
@@ -23,8 +23,8 @@ def _packed(example: Example, model: Transformer) -> list[int]:
 
 
 def _logits(model: Transformer, head: torch.nn.Linear, examples: Sequence[Example], hardware: Hardware) -> Tensor:
-    ids, lengths = pad([_packed(example, model) for example in examples], hardware.device)
-    present = torch.arange(ids.size(1), device=hardware.device) < lengths[:, None]
+    ids, lengths = pad([_packed(example, model) for example in examples], hardware.kind)
+    present = torch.arange(ids.size(1), device=hardware.kind) < lengths[:, None]
     logits: Tensor = head((model(ids, lengths) * present[..., None]).sum(dim=1) / lengths[:, None])
     return logits
 
@@ -42,7 +42,7 @@ def matthews(truth: np.ndarray, predicted: np.ndarray, classes: int) -> float:
 
 def score_finetuned(pretrained: Transformer, task: FinetuneTask, seed: int, hardware: Hardware) -> Metrics:
     model = copy.deepcopy(pretrained)
-    head = torch.nn.Linear(model.shape.width, task.classes, device=hardware.device)
+    head = torch.nn.Linear(model.shape.width, task.classes, device=hardware.kind)
     for parameter in head.parameters():
         torch.nn.init.zeros_(parameter)
     rate = 0.1 / model.shape.width
@@ -57,9 +57,9 @@ def score_finetuned(pretrained: Transformer, task: FinetuneTask, seed: int, hard
         for _ in range(EPOCHS)
         for indices in np.array_split(order.permutation(len(task.train)), -(-len(task.train) // BATCH))
     ]
-    rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule((step + 0.5) / len(batches)))
+    rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: Recipe().schedule((step + 0.5) / len(batches)))
     for batch in batches:
-        labels = torch.tensor([example.label for example in batch], device=hardware.device)
+        labels = torch.tensor([example.label for example in batch], device=hardware.kind)
         torch.nn.functional.cross_entropy(_logits(model, head, batch, hardware), labels).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""What this machine offers a trial: a GPU, fast bf16, a compiler."""
+"""How a trial uses its device: the precision, the size of a forward pass, and whether to compile."""
 
 import os
 import shutil
@@ -6,35 +6,56 @@ from dataclasses import dataclass
 
 import torch
 
-# Measured: compiling takes about 35 s cold and 5 s from its cache, and saves a third of a CPU step.
-COMPILE_FROM_TOKENS = 1_000_000
+from keepline.devices import Device, usable
+from keepline.trainers.shapes import Shape
+
+# Measured: below so many tokens in a stack, compiling takes longer than it saves.
+COMPILE_FROM_TOKENS = {"cpu": 1_000_000, "cuda": 200_000_000}
+# Measured: what the backward pass keeps of a token, in bytes for each layer and unit of width.
+ACTIVATION_BYTES = 48
 
 
 @dataclass(frozen=True)
 class Hardware:
-    device: torch.device
+    device: Device
     dtype: torch.dtype
     can_compile: bool
 
     @property
-    def label(self) -> str:
-        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
-        return f"{name} {str(self.dtype).removeprefix('torch.')}"
+    def kind(self) -> str:
+        return self.device.kind
 
     @property
-    def micro_tokens(self) -> int:
-        """Tokens in one forward pass; a larger batch accumulates gradients."""
-        return 16_384 if self.device.type == "cuda" else 2048
+    def label(self) -> str:
+        return f"{self.device.name} {str(self.dtype).removeprefix('torch.')}"
+
+    def micro_tokens(self, shape: Shape) -> int:
+        """Tokens in one forward pass; a larger batch accumulates gradients. A GPU's take up to half of its memory."""
+        fitting = self.device.memory // 2 // (ACTIVATION_BYTES * shape.layers * shape.width)
+        return min(2**18, 1 << max(2048, fitting).bit_length() - 1)
+
+    @property
+    def scored_tokens(self) -> int:
+        """Tokens in one forward pass of an evaluation."""
+        return 2048 if self.device.is_cpu else 16_384
+
+    @property
+    def block_tokens(self) -> int:
+        """Tokens that are sent to the device at once. The host waits for the device only between two blocks."""
+        return 2**16 if self.device.is_cpu else 2**22
+
+    def compiles(self, tokens: int) -> bool:
+        return self.can_compile and tokens >= COMPILE_FROM_TOKENS[self.kind]
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        return torch.autocast(self.kind, torch.bfloat16, enabled=self.dtype == torch.bfloat16, cache_enabled=False)
 
 
-def detect() -> Hardware:
-    if torch.cuda.is_available():
-        device, bf16 = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
+def detect(device: Device | None = None) -> Hardware:
+    device = device or usable()
+    if device.is_cpu:
+        bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     else:
-        features = torch.cpu.get_capabilities()
-        device, bf16 = "cpu", any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
-    compiler = shutil.which(os.environ.get("CXX", "g++"))
-    return Hardware(torch.device(device), torch.bfloat16 if bf16 else torch.float32, compiler is not None)
+        bf16 = device.kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    can_compile = device.kind in COMPILE_FROM_TOKENS and shutil.which(os.environ.get("CXX", "g++")) is not None
+    return Hardware(device, torch.bfloat16 if bf16 else torch.float32, can_compile)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from keepline.trainers import objectives
@@ -23,13 +24,17 @@ def score_text(model: Transformer, task: TextTask, hardware: Hardware) -> Metric
     end = model.shape.end_token
     tokens = torch.from_numpy(task.tokens.astype(np.int64))
     tokens = torch.cat([tokens, tokens.new_full((-len(tokens) % model.context,), end)])
-    batch = objectives.make_batch(tokens, model.shape, model.context, model.causal, MASK_SEED)
-    nats = 0.0
-    for part in objectives.split(batch, max(1, hardware.micro_tokens // 2 // model.context), hardware.device):
+    if model.causal:
+        batch = objectives.next_token(tokens, model.shape, model.context)
+    else:
+        batch = objectives.masked(tokens, model.shape, model.context, MASK_SEED)
+    losses = []
+    for part in batch.map(lambda one: one.to(hardware.kind)).parts(
+        max(1, hardware.scored_tokens // 2 // model.context)
+    ):
         logits = model.head(part.select(model(part.inputs)))
-        nats += float(
-            torch.nn.functional.cross_entropy(logits, part.targets.flatten(), ignore_index=end, reduction="sum")
-        )
+        losses.append(cross_entropy(logits, part.targets.flatten(), ignore_index=end, reduction="sum"))
+    nats = sum(torch.stack(losses).tolist())
     scored_share = int((batch.targets != end).sum()) / int((tokens != end).sum())
     return {"bits_per_byte": nats / scored_share / math.log(2) / task.text_bytes}
 
@@ -59,7 +64,7 @@ def _windows(model: Transformer, request: int, context: Ids, answer: Ids) -> Ite
             yield _Window(request, inputs, place - start + 1, [whole[place]])
 
 
-def pad(rows: Sequence[Ids], device: torch.device) -> tuple[Tensor, Tensor]:
+def pad(rows: Sequence[Ids], device: str) -> tuple[Tensor, Tensor]:
     ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
     return ids.to(device), torch.tensor([len(row) for row in rows], device=device)
 
@@ -73,10 +78,10 @@ def log_likelihoods(
     windows.sort(key=lambda window: -len(window.inputs))
     totals, misses, done = np.zeros(len(requests)), np.zeros(len(requests)), 0
     while done < len(windows):
-        batch = windows[done : done + max(1, hardware.micro_tokens // len(windows[done].inputs))]
-        hidden = model(*pad([window.inputs for window in batch], hardware.device))
+        batch = windows[done : done + max(1, hardware.scored_tokens // len(windows[done].inputs))]
+        hidden = model(*pad([window.inputs for window in batch], hardware.kind))
         scored = torch.cat([hidden[row, w.stop - len(w.targets) : w.stop] for row, w in enumerate(batch)])
-        targets = torch.tensor([token for window in batch for token in window.targets], device=hardware.device)
+        targets = torch.tensor([token for window in batch for token in window.targets], device=hardware.kind)
         owners = [window.request for window in batch for _ in window.targets]
         log_probs = model.head(scored).log_softmax(dim=1)
         np.add.at(totals, owners, log_probs.gather(1, targets[:, None])[:, 0].cpu().numpy())

@@ -1,11 +1,14 @@
-"""Muon for the hidden matrices and AdamW for the rest, or AdamW for everything."""
+"""Muon for the hidden matrices and AdamW for the rest, or AdamW for everything.
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+Each tensor's first dimension counts the models of a stack. The rate is a tensor on the device and all state exists
+from the start, so that a step can be recorded as a CUDA graph and one model's state can be taken out or put back.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from keepline.trainers.model import Transformer
 from keepline.trainers.recipe import Recipe
@@ -27,52 +30,58 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-class Muon(torch.optim.Optimizer):
-    """The update of `torch.optim.Muon`, with matrices of one shape stacked and the precision left open.
+class Muon:
+    """The update of `torch.optim.Muon` for matrices of one shape, all at once and with the precision left open.
 
     torch's own works a matrix at a time and always in bf16, which many CPUs emulate slowly.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
-        by_shape = defaultdict(list)
-        for param in params:
-            by_shape[param.shape].append(param)
-        super().__init__([{"params": group} for group in by_shape.values()], {"lr": lr, "weight_decay": weight_decay})
-        self.dtype = dtype
+    def __init__(self, params: Sequence[Tensor], peak: float, weight_decay: float, dtype: torch.dtype) -> None:
+        self._params, self._peak, self._weight_decay, self._dtype = params, peak, weight_decay, dtype
+        self._weights = torch.stack([param.detach() for param in params])
+        for param, view in zip(params, self._weights, strict=True):
+            param.data = view
+        self._momentum = torch.zeros_like(self._weights)
+        self.state = [self._momentum.transpose(0, 1)]
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            params = group["params"]
-            grads = torch.stack([param.grad for param in params])
-            state = self.state[params[0]]
-            if not state:
-                state["momentum"] = torch.zeros_like(grads)
-            state["momentum"].lerp_(grads, 1 - MOMENTUM)
-            updates = orthogonalise(grads.lerp_(state["momentum"], MOMENTUM).to(self.dtype))
-            rows, columns = params[0].shape
-            for param, update in zip(params, updates, strict=True):
-                param.mul_(1 - group["lr"] * group["weight_decay"])
-                param.add_(update, alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+    def step(self, share: Tensor, done: Tensor) -> None:
+        grads = torch.stack([param.grad for param in self._params if param.grad is not None])
+        self._momentum.lerp_(grads, 1 - MOMENTUM)
+        update = orthogonalise(grads.lerp_(self._momentum, MOMENTUM).to(self._dtype).flatten(0, 1))
+        if self._weight_decay:
+            self._weights.mul_(1 - share * (self._peak * self._weight_decay))
+        rows, columns = grads.shape[-2:]
+        self._weights.flatten(0, 1).addcmul_(update, share, value=-self._peak * max(1, rows / columns) ** 0.5)
 
 
-def build_optimizers(model: Transformer, recipe: Recipe, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
-    """Weight decay applies to the hidden matrices only."""
-    rate = recipe.rate(model.shape)
-    hidden = list(model.blocks.parameters())
+class AdamW:
+    def __init__(self, params: Sequence[Tensor], peak: float, weight_decay: float = 0.0) -> None:
+        self._params, self._peak, self._weight_decay = list(params), peak, weight_decay
+        self._means, self._squares = (list(map(torch.zeros_like, params)) for _ in range(2))
+        self.state = [*self._means, *self._squares]
+
+    def step(self, share: Tensor, done: Tensor) -> None:
+        grads = [param.grad for param in self._params if param.grad is not None]
+        adamw(
+            *(self._params, grads, self._means, self._squares, [], [done.clone() for _ in grads]),
+            fused=True,
+            lr=share * self._peak,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
+            weight_decay=self._weight_decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+def build_optimizers(model: Transformer, recipe: Recipe, dtype: torch.dtype) -> list[Muon | AdamW]:
+    """A step takes the `share` of the peak rate, and the steps `done` before. Only hidden matrices decay."""
+    rate, hidden = recipe.rate(model.shape), list(model.blocks.parameters())
+    embed, head = [model.embed.weight], [model.head.weight]
     if recipe.optimizer == "adamw":
-        groups: list[dict[str, Any]] = [
-            {"params": hidden, "weight_decay": recipe.weight_decay},
-            # Embeddings start at unit scale here, 50 times the usual 0.02, so their steps are scaled alike.
-            {"params": [model.embed.weight], "lr": 50 * rate},
-            {"params": [model.head.weight]},
-        ]
-        return [torch.optim.AdamW(groups, lr=rate, betas=BETAS, weight_decay=0, fused=True)]
-    groups = [
-        {"params": [model.embed.weight], "lr": 15 * rate},
-        {"params": [model.head.weight], "lr": 32 * rate / model.shape.width},
-    ]
-    return [
-        Muon(hidden, rate, recipe.weight_decay, dtype),
-        torch.optim.AdamW(groups, betas=BETAS, weight_decay=0, fused=True),
-    ]
+        # Embeddings start at unit scale here, 50 times the usual 0.02, so their steps are scaled alike.
+        return [AdamW(hidden, rate, recipe.weight_decay), AdamW(embed, 50 * rate), AdamW(head, rate)]
+    sizes = dict.fromkeys(param.shape for param in hidden)
+    muons = [Muon([one for one in hidden if one.shape == size], rate, recipe.weight_decay, dtype) for size in sizes]
+    return [*muons, AdamW(embed, 15 * rate), AdamW(head, 32 * rate / model.shape.width)]

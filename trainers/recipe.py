@@ -1,18 +1,20 @@
 """How a model is trained: one recipe, shared by every arm of a study."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from keepline.trainers.shapes import Shape
 
 # Part of every trial's key. Raise it when a change to the trainer alters results.
 TRAINER_VERSION = 1
+DECAY = 0.7
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A field left at None is derived from the model size or the length of the run."""
+    """A field left at None is derived from the model size or the length of the run. `decay` is the last share of
+    the run, over which the rate falls."""
 
     objective: Literal["causal", "mlm"] = "causal"
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -20,6 +22,12 @@ class Recipe:
     weight_decay: float = 0.0
     sequence_length: int | None = None
     batch_tokens: int | None = None
+    decay: float = DECAY
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Part of every stored trial's key, so `decay` shows only where it is not the usual."""
+        return {name: value for name, value in asdict(self).items() if (name, value) != ("decay", DECAY)}
 
     def context(self, shape: Shape) -> int:
         if self.sequence_length:
@@ -42,7 +50,6 @@ class Recipe:
             return 0.02
         return min(4e-3, 0.5 / shape.width)
 
-
-def schedule(progress: float) -> float:
-    """Share of the peak rate: a 2% warm-up, flat to 30% of the run, then linearly down to zero."""
-    return min(progress / 0.02, 1.0, (1 - progress) / 0.7)
+    def schedule(self, progress: float) -> float:
+        """Share of the peak rate: a 2% warm-up, then flat, then linearly down to zero."""
+        return min(progress / 0.02, 1.0, (1 - progress) / self.decay)

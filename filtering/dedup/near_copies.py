@@ -18,7 +18,7 @@ from keepline.filtering.tables.scoring import drawn_rows, usable_count
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns
 from keepline.filtering.text.ngrams import byte_shingles
 from keepline.filtering.workspace import Workspace
-from keepline.rules import Rule
+from keepline.rules import Portion
 
 MOST_DOCUMENTS = 500_000  # chosen: their keys take about 60 MB
 _SALT = 15_485_863
@@ -62,7 +62,7 @@ class NearCopies:
     def of(cls, workspace: Workspace, corpus: Corpus, shard_tables: Sequence[ShardTable]) -> Self:
         workers = workspace.workers
         shards, prints = shards_to_sample(corpus.shards), [(one.name, one.fingerprint) for one in corpus.shards]
-        key = digest(prints, corpus.reading.identity, corpus.document_share, corpus.seed, MOST_DOCUMENTS)
+        key = digest(prints, *corpus.identity, MOST_DOCUMENTS)
         if not (file := workspace.cache / "near-copies" / f"{key}.npz").exists():
             tables = [shard_tables[index] for index in shards]
             share = min(1.0, MOST_DOCUMENTS / max(1, sum(workers.map(usable_count, tables))))
@@ -75,15 +75,15 @@ class NearCopies:
         stored = read_arrays(file)
         return cls(shards, float(stored["share"]), stored["members"])
 
-    def under(self, rules: Sequence[Rule], table: ShardTable) -> list[tuple[np.ndarray, int, int]]:
-        """For each rule: the cluster, shard, hash and tokens of each copy that it trains on in this shard; and the
+    def under(self, portions: Sequence[Portion], table: ShardTable) -> list[tuple[np.ndarray, int, int]]:
+        """For each portion: the cluster, shard, hash and tokens of each copy that it trains on in this shard; and the
         examined tokens that it trains on, with the sum of their documents' squares.
         """
         columns, found = TableColumns(table), []
         _, rows, clusters = self.members[slice(*np.searchsorted(self.members[:, 0], [table.index, table.index + 1]))].T
         hashes, examined = columns.get("hash_low")[rows].astype(np.int64), drawn_rows(columns, self.share, _SALT)
-        for rule in rules:
-            tokens = columns.tokens(rule) * (columns.trainable(rule) & examined)
+        for portion in portions:
+            tokens = columns.tokens(portion.rule) * (columns.holds(portion) & examined)
             copies = np.stack([clusters, np.full(len(rows), table.index), hashes, tokens[rows]])
             found.append((copies[:, copies[3] > 0], int(tokens.sum()), int(tokens @ tokens)))
         return found

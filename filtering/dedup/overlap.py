@@ -4,7 +4,7 @@ A document overlaps if it holds most of an item, or shares a long run of words w
 documents have too is boilerplate, such as a notice about cookies, and does not count.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -14,12 +14,12 @@ from keepline.files import digest, read_array, read_arrays, write_array, write_a
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup.item_index import Guarded, ItemIndex, item_runs
 from keepline.filtering.formats.base import Shard
-from keepline.filtering.readers.documents import read_documents
+from keepline.filtering.readers.documents import Batch, read_documents
 from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shard_splits import ShardSplit, fill
 from keepline.filtering.tables.scoring import content_hashes
 from keepline.filtering.tables.shard_table import Overlap
-from keepline.filtering.text.ngrams import Hashes, matching_words
+from keepline.filtering.text.ngrams import Hashes, Words, matching_words
 from keepline.filtering.workspace import Workspace
 
 # Measured on web pages: at 3, most runs that are passed over are the menus and notices of one site.
@@ -36,14 +36,26 @@ def _join(target: Path, parts: list[Path]) -> None:
     write_array(target, np.concatenate(list(map(read_array, parts))))
 
 
+def _matches(batch: Batch, words: Words, beside: Path) -> np.ndarray:
+    """With the evaluation whose index lies `beside` a file."""
+    if not (shared := _index(beside.with_name("index.npz")).shared_with(words)):
+        return np.empty(0, _MATCH)
+    texts = content_hashes(batch.encoded)[0][shared.documents]
+    return np.rec.fromarrays([batch.start + shared.documents, texts, *shared[1:]], _MATCH)
+
+
+def overlapping(batch: Batch, overlaps: Iterable[Overlap]) -> list[int]:
+    """The rows of a batch from elsewhere that overlap, where boilerplate is what the corpus of `overlaps` showed."""
+    words = matching_words(batch.texts)
+    return [row for one in overlaps for row in one.counted(_matches(batch, words, one.matches))["row"].tolist()]
+
+
 def _scan(reading: ReaderSettings, shard: Shard, shard_split: ShardSplit, targets: dict[str, Path]) -> None:
     found = {key: [np.empty(0, _MATCH)] for key in targets}
     for batch in read_documents(shard, reading, (), shard_split):
         words = matching_words(batch.texts)
         for key, target in targets.items():
-            if shared := _index(target.with_name("index.npz")).shared_with(words):
-                texts = content_hashes(batch.encoded)[0][shared.documents]
-                found[key].append(np.rec.fromarrays([batch.start + shared.documents, texts, *shared[1:]], _MATCH))
+            found[key].append(_matches(batch, words, target))
     for key, target in targets.items():
         write_array(target, np.concatenate(found[key]))
 
@@ -69,7 +81,7 @@ def find_overlap(workspace: Workspace, corpus: Corpus, sets: Sequence[Guarded]) 
         folder = folders[digest(guarded)] = workspace.cache / "overlap" / digest(guarded)
         if not (folder / "index.npz").exists():
             write_arrays(folder / "index.npz", **vars(ItemIndex.of(guarded)))
-    names = [digest(shard.fingerprint, corpus.reading.identity) for shard in corpus.shards]
+    names = [digest(shard.fingerprint, corpus.reading.of(shard).identity) for shard in corpus.shards]
     matches = [{key: folder / f"{name}.npy" for key, folder in folders.items()} for name in names]
     fill(workspace.workers, partial(_scan, corpus.reading), _join, corpus.shards, corpus.shards, matches)
     common = {key: folder / f"boilerplate-{digest(sorted(names))}.npy" for key, folder in folders.items()}

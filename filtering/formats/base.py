@@ -48,6 +48,7 @@ class Shard:
 
     `names` are the files' paths within the corpus, free of credentials. `columns` and `quoted` are the settings of
     those names, for a CSV or TSV file. A sample may read only some `row_groups` of a Parquet file.
+    `source` is set where sources are given by name.
     """
 
     urls: tuple[str, ...]
@@ -58,6 +59,7 @@ class Shard:
     columns: tuple[str, ...] | None = None
     quoted: bool | None = None
     row_groups: tuple[int, ...] | None = None
+    source: str = ""
 
     @property
     def name(self) -> str:

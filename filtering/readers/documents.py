@@ -55,7 +55,7 @@ class Batch:
     def sources(self) -> list[str]:
         """Empty where a record names none."""
         name = self.reading.source_field
-        return [label(value) or "" for value in column(self.records, name)] if name else [""] * len(self)
+        return [label(value) or "" for value in column(self.records, name)] if name else [self.shard.source] * len(self)
 
     def set_aside(self, index: int, status: Status) -> None:
         self.texts[index], self.encoded[index], self.status[index] = "", b"", status
@@ -135,6 +135,7 @@ def read_documents(
     shard: Shard, reading: ReaderSettings, fields: Iterable[str] | None = None, shard_split: ShardSplit = WHOLE
 ) -> Iterator[Batch]:
     """The records of a shard or a split of it. `fields` names what is needed besides the text; None is all."""
+    reading = reading.of(shard)
     named = (reading.text_field, reading.source_field or reading.text_field)
     wanted = Wanted(reading.text_field, None if fields is None else (*named, *fields))
     has_text = False

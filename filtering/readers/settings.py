@@ -7,6 +7,7 @@ from pydantic import (
     Field,
 )
 
+from keepline.filtering.formats.base import Shard
 from keepline.settings import Locations, Settings, as_list
 
 
@@ -28,3 +29,19 @@ class ReaderSettings(Settings):
         first = {"text_field", "source_field", "id_field", "skip_bad_records"}
         # Later settings show only where they are set, so that stored tables keep their keys.
         return self.model_dump(include=first) | self.model_dump(exclude={"path"}, exclude_defaults=True)
+
+    def of(self, shard: Shard) -> "ReaderSettings":
+        return self
+
+
+class SourcesReading(ReaderSettings):
+    """Several sources, each read in its own way."""
+
+    sources: dict[str, ReaderSettings]
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {name: reading.identity for name, reading in self.sources.items()}
+
+    def of(self, shard: Shard) -> ReaderSettings:
+        return self.sources[shard.source]

@@ -199,6 +199,7 @@ def fingerprinted(listing: Listing, cache: Path, workers: Workers) -> Listing:
         names = shard.names if shard.kind in (".txt", plain.LINES_KIND) else ()
         content = digest(shard.kind, names, [prints[url] for url in shard.urls])
         content = digest(content, shard.row_groups) if shard.row_groups else content
+        content = digest(content, shard.source) if shard.source else content
         partitions = list(filter(None, map(partition_of, shard.names)))
         as_it_is = not partitions and shard.columns is None and shard.quoted is None
         return content if as_it_is else digest(content, partitions, shard.columns, shard.quoted)

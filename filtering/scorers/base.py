@@ -20,7 +20,7 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise InputError(f"this scorer needs {module}; in keepline's folder run: pip install '.[{extra}]'") from None
+        raise InputError(f"this needs {module}; in keepline's folder run: pip install '.[{extra}]'") from None
 
 
 class Scorer(Settings):

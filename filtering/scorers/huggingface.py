@@ -10,7 +10,6 @@ from keepline.filtering.scorers.base import TextScorer, require
 from keepline.filtering.workspace import Workspace
 from keepline.settings import PathOrHubName
 
-BATCH_TOKENS = {"cpu": 1024, "cuda": 16_384}
 # Only the start of a document is scored, so the rest need not be tokenised.
 CHARS_PER_TOKEN_AT_MOST = 100
 
@@ -18,6 +17,8 @@ CHARS_PER_TOKEN_AT_MOST = 100
 @lru_cache(1)
 def _load(auto_class: str, name: str, version: str) -> tuple[Any, Any]:
     import torch
+
+    from keepline.filtering.text.neural import on_every_device
 
     transformers = require("transformers", "transformers")
     transformers.logging.disable_progress_bar()
@@ -33,7 +34,7 @@ def _load(auto_class: str, name: str, version: str) -> tuple[Any, Any]:
         raise InputError(f"cannot load the model {name}: {error}") from None
     if found["missing_keys"]:
         raise InputError(f"{name} has no trained weights for {min(found['missing_keys'])}; it is another kind of model")
-    return tokenizer, model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    return tokenizer, on_every_device(model)
 
 
 class TransformerScorer(TextScorer):
@@ -57,24 +58,12 @@ class TransformerScorer(TextScorer):
         raise NotImplementedError
 
     def score_texts(self, texts: list[str]) -> list[float]:
-        import torch
+        from keepline.filtering.text.neural import score_rows
 
-        tokenizer, model = _load(self.auto_class, self.model, self._version)
+        tokenizer, models = _load(self.auto_class, self.model, self._version)
         limit = min(self.max_tokens, tokenizer.model_max_length)
         starts = [text[: limit * CHARS_PER_TOKEN_AT_MOST] for text in texts]
-        encoded = tokenizer(starts, truncation=True, max_length=limit)["input_ids"]
-        waiting = sorted((index for index, ids in enumerate(encoded) if ids), key=lambda index: -len(encoded[index]))
-        scores, done = [float("nan")] * len(texts), 0
-        while done < len(waiting):
-            rows = waiting[done : done + max(1, BATCH_TOKENS[model.device.type] // len(encoded[waiting[done]]))]
-            tensors = [torch.tensor(encoded[row]) for row in rows]
-            ids = torch.nn.utils.rnn.pad_sequence(tensors, True, model.config.pad_token_id or 0).to(model.device)
-            mask = torch.nn.utils.rnn.pad_sequence(list(map(torch.ones_like, tensors)), True).to(model.device)
-            with torch.inference_mode():
-                for row, score in zip(rows, self.score_padded(model, ids, mask).tolist(), strict=True):
-                    scores[row] = score
-            done += len(rows)
-        return scores
+        return score_rows(models, tokenizer(starts, truncation=True, max_length=limit)["input_ids"], self.score_padded)
 
 
 class SequenceClassifier(TransformerScorer):
@@ -100,10 +89,6 @@ class Perplexity(TransformerScorer):
     auto_class: ClassVar[str] = "AutoModelForCausalLM"
 
     def score_padded(self, model: Any, ids: Any, mask: Any) -> Any:
-        import torch
-        from torch.nn.functional import cross_entropy
+        from keepline.filtering.text.neural import perplexities
 
-        logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-        # A document at a time, so that no second tensor as large as the logits is made.
-        rows = zip(logits, ids, mask.sum(dim=1).tolist(), strict=True)
-        return torch.stack([cross_entropy(own[: length - 1], tokens[1:length]) for own, tokens, length in rows]).exp()
+        return perplexities(model, ids, mask)

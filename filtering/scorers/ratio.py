@@ -124,7 +124,7 @@ class Ratio(Scorer):
         ready._file = frozen_tokenizer(workspace, corpus, self.tokenizer) if self.tokenizer else counting_tokenizer
         if self.fit_per_source:
             settings = self.tokenizer or TokenizerSettings()
-            if settings.name or not corpus.reading.source_field:
+            if settings.name or not (corpus.reading.source_field or corpus.sources):
                 raise InputError("fit_per_source needs corpus.source_field, and a tokenizer that is fitted, not named")
             ready._source_files = tokenizers_by_source(workspace, corpus, settings)
         return ready

@@ -94,14 +94,18 @@ class SideFile(Scorer):
 
     def _side(self, shard: Shard) -> Shard:
         parts = _path_parts(shard)
-        below_documents = f"/{shard.name}".rpartition("/documents/")[2].lstrip("/")
+        below_documents = (
+            f"/{shard.name}".removeprefix(f"/{shard.source}" * bool(shard.source))
+            .rpartition("/documents/")[2]
+            .lstrip("/")
+        )
         for depth in range(len(parts), below_documents.count("/"), -1):
             if len(found := self._sides.get(tuple(parts[-depth:]), [])) == 1:
                 return found[0]
         raise InputError(f"{', '.join(self.path)} holds no single side file for {shard.name}; their names must match")
 
     def _lines(self, shard: Shard) -> _Lines:
-        return _read(self._side(shard), self.name, self._reading.id_field)
+        return _read(self._side(shard), self.name, self._reading.of(shard).id_field)
 
     def identity(self) -> object:
         return self.name if self.spans == "auto" else (self.name, self.spans)
@@ -114,7 +118,7 @@ class SideFile(Scorer):
 
     def check_length(self, shard: Shard, records: int | None) -> None:
         if records is None:
-            records = sum(len(block) for _, block in read_blocks(shard, Wanted(self._reading.text_field, ())))
+            records = sum(len(block) for _, block in read_blocks(shard, Wanted(self._reading.of(shard).text_field, ())))
         if (lines := len(self._lines(shard).ids)) != records:
             raise InputError(
                 f"side file {self._side(shard).name} has {lines:,} lines for {records:,} documents "
@@ -125,7 +129,7 @@ class SideFile(Scorer):
         if len(lines.ids) < batch.rows.stop:
             self.check_length(batch.shard, None)
         file = match[0] if (match := _REDPAJAMA_FILE.search(batch.shard.urls[0])) else ""
-        own = (map(label, column(batch.records, field)) for field in (self._reading.id_field, "id", "url"))
+        own = (map(label, column(batch.records, field)) for field in (batch.reading.id_field, "id", "url"))
         for row, (*ids, url) in enumerate(zip(*own, strict=True), batch.start):
             side_id, known = lines.ids[row], list(filter(None, ids))
             if side_id and (it := _difference(side_id, lines.urls[row], known, url, f"{file}/{row}")):

@@ -147,7 +147,7 @@ def profile(
 ) -> pa.Table:
     """A row for each sampled document, with its `shard` and `row`. Columns named `by:...` sort it into groups."""
     shards = [shard.fingerprint for shard in corpus.shards]
-    key = digest(shards, corpus.reading.identity, corpus.document_share, corpus.seed, documents, fields, "py3langid")
+    key = digest(shards, *corpus.identity, documents, fields, "py3langid")
     path = workspace.cache / "profiles" / f"{key}.parquet"
     if not path.exists():
         with atomic(path) as partial_path:

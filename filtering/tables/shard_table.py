@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from keepline.files import read_array, readable, reading_back
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.readers.settings import ReaderSettings
-from keepline.rules import Cut, Rule, Tier
+from keepline.rules import Cut, Portion, Rule, Tier
 
 READ_WHOLE_ROWS = 2000  # below this, one read of every column is quicker than a few of one
 # A substring table has a row for each cut: the record, the cut's byte range, and the tokens left in the record.
@@ -31,9 +31,9 @@ class Overlap:
     matches: Path
     boilerplate: Path
 
-    def counted(self) -> np.ndarray:
-        """The matches of the documents that overlap."""
-        found = read_array(self.matches)
+    def counted(self, found: np.ndarray | None = None) -> np.ndarray:
+        """Of the matches, its own unless others are `found`, those of the documents that overlap."""
+        found = read_array(self.matches) if found is None else found
         if len(found):
             found = found[found["held"] | ~np.isin(found["run"], read_array(self.boilerplate))]
         _, documents = np.unique(found["row"], return_inverse=True)
@@ -48,6 +48,7 @@ class ShardTable:
     """Where the tables of the corpus's `index`-th shard are. The first scorer's also serves for lengths and sources.
 
     Which copy of a text is the duplicate depends on the rule, so `duplicates` has a folder for each rule's `repr`.
+    A `rewritten` shard holds rewrites of the corpus's documents.
     """
 
     shard: Shard
@@ -56,6 +57,7 @@ class ShardTable:
     scores: Mapping[str, Path]
     overlap: Mapping[str, Overlap] = field(default_factory=dict)
     duplicates: Mapping[str, Path] = field(default_factory=dict)
+    rewritten: bool = False
 
 
 def _open(path: Path) -> pq.ParquetFile:
@@ -135,8 +137,14 @@ class TableColumns:
             flags[overlap.rows()] = True
         return flags
 
-    def trainable(self, rule: Rule, tier: Tier = Tier.KEPT) -> NDArray[np.bool_]:
-        return np.asarray((self.tiers(rule) == tier) & ~self.overlapping)
+    def trainable(self, rule: Rule) -> NDArray[np.bool_]:
+        return self.holds(Portion(rule))
+
+    def holds(self, portion: Portion) -> NDArray[np.bool_]:
+        if portion.rewritten != self.table.rewritten:
+            return np.zeros(len(self), bool)
+        held = (self.tiers(portion.rule) == portion.tier) & ~self.overlapping
+        return np.asarray(held & portion.narrows(self.apply, *self.sources) if portion.is_narrowed else held)
 
     def excisions_in(self, rule: Rule, rows: Sequence[int]) -> list[list[tuple[int, int]]]:
         """The byte ranges that deduplication takes out of each of `rows`."""

@@ -16,7 +16,7 @@ from keepline.errors import InputError
 from keepline.files import atomic, read_table
 from keepline.filtering.readers.documents import Status
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns
-from keepline.rules import Rule, Tier, as_typed
+from keepline.rules import Portion, Rule, Tier, as_typed
 from keepline.workers import Workers
 
 DIGITS = 6  # scores are binned to this many significant digits, which bounds a histogram's size
@@ -46,23 +46,23 @@ class Yield:
         return f"{self.tokens}-{self.signature % 2**64:x}"
 
 
-def _shard_yields(rules: Sequence[Rule], tier: Tier, table: ShardTable) -> list[Yield]:
+def _shard_yields(portions: Sequence[Portion], table: ShardTable) -> list[Yield]:
     columns = TableColumns(table)
     hashes, all_chars = columns.get("hash_low"), columns.get("chars").astype(np.int64)
     found = []
-    for rule in rules:
-        kept = columns.trainable(rule, tier)
-        tokens, chars = columns.tokens(rule)[kept], all_chars[kept]
+    for portion in portions:
+        kept = columns.holds(portion)
+        tokens, chars = columns.tokens(portion.rule)[kept], all_chars[kept]
         sums = len(tokens), tokens.sum(), hashes @ kept, chars.sum()
         found.append(Yield(*map(int, (*sums, tokens @ tokens, chars @ chars, tokens @ chars))))
     return found
 
 
 def yields_by_shard(
-    shard_tables: Sequence[ShardTable], rules: Sequence[Rule], workers: Workers, tier: Tier = Tier.KEPT
+    shard_tables: Sequence[ShardTable], portions: Sequence[Portion], workers: Workers
 ) -> list[list[Yield]]:
-    """For each rule, its yield in each shard."""
-    return [list(row) for row in zip(*workers.map(partial(_shard_yields, rules, tier), shard_tables), strict=True)]
+    """For each portion, its yield in each shard."""
+    return [list(row) for row in zip(*workers.map(partial(_shard_yields, portions), shard_tables), strict=True)]
 
 
 def _shard_counts(rule: Rule, table: ShardTable) -> dict[str, int]:

@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keepline.errors import InputError
+from keepline.errors import InputError, redact
 from keepline.files import move, read_json, remote, remove, staged_folder, to_path, write_json
 from keepline.filtering.tables.shard_table import ShardTable
+from keepline.filtering.writers.blend import BLEND, blend_of
 from keepline.filtering.writers.tiering import (
     ID_PARTS,
     WORK,
@@ -22,6 +23,7 @@ from keepline.filtering.writers.tiering import (
     receipt_file,
     tier_shard,
 )
+from keepline.filtering.writers.token_files import TokenFormat
 from keepline.workers import Workers
 
 MANIFEST, KEEP_LIST, MARK = "manifest.json", "keep_ids.txt", f"{WORK}/export.json"
@@ -136,6 +138,18 @@ def _tier_and_place(job: Tiering, task: tuple[int, ShardTable]) -> None:
         _place(job.folder, task[0])
 
 
+def _write_blend(job: Tiering, layout: TokenFormat, files: Mapping[str, Entry], folder: Path) -> None:
+    if job.blend:
+        sizes = {
+            name: entry["bytes"] // layout.dtype.itemsize
+            for name, entry in files.items()
+            if name.endswith(layout.suffix)
+        }
+        write_json(folder / BLEND, blend := blend_of(job.blend, sizes))
+        for name, text in layout.for_trainer(blend, sizes, redact(str(job.folder))).items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+
 def _finish(job: Tiering, about: Mapping[str, Any], shards: int) -> dict[str, Any]:
     tiers: dict[str, dict[str, int]] = {"kept": {"records": 0, "tokens": 0}}
     files: dict[str, Entry] = {}
@@ -151,6 +165,7 @@ def _finish(job: Tiering, about: Mapping[str, Any], shards: int) -> dict[str, An
                     shutil.copyfileobj(part, keep_list)
         if job.tokens:
             (scratch / "tokenizer.json").write_bytes(to_path(job.tokens.tokenizer).read_bytes())
+            _write_blend(job, job.tokens.layout, files, scratch)
         whole = entries_in(scratch)
         manifest = {
             **about,

@@ -1,4 +1,4 @@
-"""Token files for trainers: the documents of one tier of an arm, or a seeded share of them."""
+"""Token files for trainers: the documents of one portion of the corpus, or a seeded share of them."""
 
 import shutil
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from keepline.filtering.tables.scoring import below_share
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns, without
 from keepline.filtering.text.encoders import load_encoder
 from keepline.filtering.text.ngrams import Hashes, scramble, shingles, split_words
-from keepline.rules import Rule, Tier
+from keepline.rules import Portion, Rule
 from keepline.workers import Workers
 
 _STAGING_SALT = 7919
@@ -26,8 +26,7 @@ _STAGING_SALT = 7919
 class StagingOrder:
     """`folder` gets `tokens.bin` (`dtype`, `end_token` after each document) and `documents.npz`, which indexes it."""
 
-    rule: Rule
-    tier: Tier
+    portion: Portion
     share: float
     tokenizer: str
     end_token: int
@@ -66,9 +65,7 @@ def _stage_split(orders: Sequence[StagingOrder], table: ShardTable, shard_split:
         return name
     columns = TableColumns(table)
     hashes = columns.get("hash_high")
-    chosen = [
-        columns.trainable(order.rule, order.tier) & below_share(hashes, order.share, _STAGING_SALT) for order in orders
-    ]
+    chosen = [columns.holds(order.portion) & below_share(hashes, order.share, _STAGING_SALT) for order in orders]
     wanted, mine = np.any(chosen, axis=0), np.zeros(len(hashes), bool)
     families = hashes.copy()
     lengths: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in orders]
@@ -80,9 +77,10 @@ def _stage_split(orders: Sequence[StagingOrder], table: ShardTable, shard_split:
             families[rows] = _families([batch.texts[i] for i in indices], hashes[rows])
             encoded: dict[tuple[str, object], tuple[np.ndarray, np.ndarray]] = {}
             for order, mask, file, counts in zip(orders, chosen, files, lengths, strict=True):
-                form = (order.tokenizer, order.rule.dedup == "substring" and table.duplicates[repr(order.rule)])
+                rule = order.portion.rule
+                form = (order.tokenizer, rule.dedup == "substring" and table.duplicates[repr(rule)])
                 if form not in encoded:
-                    texts = texts_after_dedup(batch, indices.tolist(), columns, order.rule)
+                    texts = texts_after_dedup(batch, indices.tolist(), columns, rule)
                     encoded[form] = load_encoder(order.tokenizer).encode_ended(texts, order.end_token, order.dtype)
                 ids, sizes = encoded[form]
                 file.write(ids[np.repeat(mask[rows], sizes)])

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,12 @@ from keepline.files import read_json, remove, staged_folder, write_json
 from keepline.filtering.formats.base import Block, Wanted
 from keepline.filtering.readers.documents import Batch, batch_of, read_blocks
 from keepline.filtering.tables.shard_table import ShardTable, TableColumns
-from keepline.filtering.text.encoders import load_encoder
+from keepline.filtering.writers.blend import BlendPart
 from keepline.filtering.writers.keep_list import id_lines
 from keepline.filtering.writers.staging import texts_after_dedup
 from keepline.filtering.writers.tier_files import TierFiles
 from keepline.filtering.writers.token_files import Tokens
-from keepline.rules import Cut, Rule, Tier
+from keepline.rules import Cut, Portion, Rule, Tier
 
 # Receipts and half-written files live here. Loaders skip a folder whose name starts with a dot.
 WORK = ".keepline"
@@ -28,13 +28,18 @@ ID_PARTS = f"{WORK}/ids"
 
 @dataclass(frozen=True)
 class Tiering:
-    """`lower` are looser cuts, strictest first, that split what `rule` drops into tiers of their own."""
+    """`lower` are looser cuts, strictest first, that split what `rule` drops into tiers of their own.
+
+    `tokenised` has a folder of token files for each portion of the plan, and `blend` says how to draw from them.
+    """
 
     rule: Rule
     lower: tuple[Cut, ...]
     tokens: Tokens | None
     ids_only: bool
     folder: Path
+    tokenised: Mapping[str, Portion]
+    blend: Sequence[BlendPart]
 
     @property
     def names(self) -> list[str]:
@@ -42,10 +47,19 @@ class Tiering:
             *(tier.name.lower() for tier in Tier),
             "overlap_lower",
             *(f"lower_{n}" for n in range(1, len(self.lower) + 1)),
+            "rewrites_unused",
+            "rewrites_used",
         ]
+
+    def of(self, table: ShardTable) -> "Tiering":
+        """Rewrites are sorted by a rule of their own."""
+        rules = (one.rule for one in self.tokenised.values() if one.rewritten and table.rewritten)
+        return replace(self, rule=next(rules, self.rule))
 
     def assign(self, columns: TableColumns) -> np.ndarray:
         """An index into `names` for each record. `overlap` holds just what would have been kept."""
+        if columns.table.rewritten:
+            return len(self.names) - 2 + np.any([columns.holds(one) for one in self.tokenised.values()], axis=0)
         base = columns.tiers(self.rule)
         tiers = base.astype(np.int16)
         for rank, excised in reversed(list(enumerate(self.lower, 1))):
@@ -84,7 +98,9 @@ def _blocks(table: ShardTable, rows: int, copied: bool) -> Iterator[tuple[int, B
 def _write(
     job: Tiering, index: int, table: ShardTable, columns: TableColumns, tiers: np.ndarray, files: TierFiles
 ) -> None:
-    names, stem, lengths = job.names, table.shard.name, []
+    names, stem, tokens = job.names, table.shard.name, job.tokens
+    masks = {folder: columns.holds(portion) for folder, portion in job.tokenised.items() if tokens}
+    lengths: dict[str, list[np.ndarray]] = {}
     edits = np.zeros(len(tiers), bool)
     edits[columns.excisions(job.rule)["row"]] = True
     edits &= columns.tiers(job.rule) < Tier.DUPLICATES
@@ -104,13 +120,17 @@ def _write(
         ranges = dict(zip(excised, columns.excisions_in(job.rule, [start + at for at in excised]), strict=True))
         for tier in np.unique(here).tolist():
             files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), ranges)
-        if job.tokens and kept:
-            texts, encoder = [edited.get(at, batch.texts[at]) for at in kept], load_encoder(job.tokens.tokenizer)
-            tokens, counts = encoder.encode_ended(texts, job.tokens.end_token, job.tokens.layout.dtype)
-            files.file(f"tokens/{stem}.bin").write(tokens.tobytes())
-            lengths.append(counts)
-    if job.tokens and job.tokens.layout.has_index and lengths:
-        job.tokens.layout.write_index(files.file(f"tokens/{stem}.idx"), np.concatenate(lengths))
+        here_masks = {folder: mask[start : start + len(block)] for folder, mask in masks.items()}
+        if tokens and len(drawn := np.flatnonzero(np.any(list(here_masks.values()), axis=0))):
+            encoded, counts = tokens.encode([edited.get(at, batch.texts[at]) for at in drawn.tolist()])
+            for folder, own in ((folder, mask[drawn]) for folder, mask in here_masks.items() if mask.any()):
+                name = f"{folder}/{tokens.layout.stem(index, stem)}"
+                files.file(name + tokens.layout.suffix).write(encoded[np.repeat(own, counts)].tobytes())
+                lengths.setdefault(name, []).append(counts[own])
+    for name, parts in lengths.items():
+        assert tokens
+        for suffix, content in tokens.layout.beside(np.concatenate(parts), tokens.hub_name or str(job.folder)).items():
+            files.file(name + suffix).write(content)
 
 
 def receipt_file(folder: Path, index: int) -> Path:
@@ -133,6 +153,7 @@ def entries_in(folder: Path) -> dict[str, dict[str, Any]]:
 def tier_shard(job: Tiering, task: tuple[int, ShardTable]) -> None:
     """Write a shard's files aside, then the receipt by which they are moved to their tiers."""
     index, table = task
+    job = job.of(table)
     remove(pending := pending_folder(job.folder, index))
     columns = TableColumns(table)
     tiers = job.assign(columns)

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from keepline.errors import InputError
 from keepline.prompt_log import progress_shown
@@ -17,7 +17,9 @@ from keepline.prompt_log import progress_shown
 if TYPE_CHECKING:
     import pandas as pd
 
+    from keepline.filtering.datatrove_filter import KeeplineFilter
     from keepline.sweep.commands.backtest import Backtest
+    from keepline.sweep.commands.doctor import Checkup
     from keepline.sweep.commands.export import Export
     from keepline.sweep.commands.fit import Fit
     from keepline.sweep.commands.init import InitResult
@@ -90,6 +92,17 @@ def export(config: Source, *overrides: Override) -> Export:
 
 
 @_command
+def datatrove_filter(
+    config: Source, *overrides: Override, source: str = "", exclusion_writer: Any = None
+) -> KeeplineFilter:
+    """What `export` would keep, as a datatrove filter step. `source` names the source that the pipeline reads."""
+    from keepline.sweep.commands.export import filter_step
+    from keepline.sweep.commands.session import in_session
+
+    return in_session(functools.partial(filter_step, source, exclusion_writer), config, overrides)
+
+
+@_command
 def budget_map(config: Source, *overrides: Override) -> BudgetMap:
     """A finished study's budget map; `.at(tokens).pick` is the best arm at any budget. Trains and writes nothing."""
     from keepline.sweep.commands.plan import stored_map
@@ -109,13 +122,23 @@ def fit(runs: PathLike | pd.DataFrame, *overrides: Override) -> Fit:
 
 
 @_command
-def init(path: PathLike, output: PathLike = "keepline.yaml", target: PathLike | None = None) -> InitResult:
-    """Look at a corpus and write a commented config. `target` is held-out text, or the name of a public set."""
+def init(
+    path: PathLike | Mapping[str, PathLike], output: PathLike = "keepline.yaml", target: PathLike | None = None
+) -> InitResult:
+    """Look at a corpus, or at sources by name, and write a commented config.
+
+    `target` is held-out text, or the name of a public set.
+    """
     from keepline.sweep.commands.init import write_config
 
-    if not isinstance(path, str | os.PathLike) or not isinstance(target, str | os.PathLike | None):
+    paths = dict(path) if isinstance(path, Mapping) else {"": path}
+    if not paths or not all(
+        isinstance(one, str | os.PathLike) for one in (*paths.values(), "" if target is None else target)
+    ):
         raise InputError("init writes a config that names files; give data in memory to `plan` as corpus or eval.NAME")
-    return write_config(os.fspath(path), Path(output), os.fspath(target) if target else None)
+    return write_config(
+        {name: os.fspath(one) for name, one in paths.items()}, Path(output), os.fspath(target) if target else None
+    )
 
 
 @_command
@@ -133,3 +156,11 @@ def ui(config: Source, *overrides: Override, port: int = 5000) -> None:
     from keepline.sweep.config.loading import load_config
 
     serve(load_config(config, overrides), port)
+
+
+@_command
+def doctor() -> Checkup:
+    """Check the install and the device, and measure its speed."""
+    from keepline.sweep.commands.doctor import check_up
+
+    return check_up()

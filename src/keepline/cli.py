@@ -41,13 +41,19 @@ def _parser() -> argparse.ArgumentParser:
     demo = add("demo", "run the main job on a small built-in corpus")
     demo.add_argument("--folder", default="keepline-demo", help="where to work (default: %(default)s)")
     init = add("init", "look at a corpus and write a commented config to start from", None)
-    init.add_argument("path", metavar="PATH", help="a file, folder, glob, URL or hf:owner/name")
+    init.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a file, folder, glob, URL or hf:owner/name; or several sources, each as NAME=PATH",
+    )
     init.add_argument("-o", "--output", default="keepline.yaml", help="the config to write (default: %(default)s)")
     init.add_argument("--eval", help="held-out target text, or the name of a public set such as wikitext2")
     for name, summary in WITH_CONFIG.items():
         command = add(name, summary)
     command.add_argument("--port", type=int, default=5000, help="default: %(default)s")
     add("fit", "decide from runs that you already have", "metric, higher_is_better, columns.*, budget.* and more")
+    add("doctor", "check the install and the device, and measure its speed", None)
     return parser
 
 

@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from keepline import api
-from keepline.errors import log, redact
+from keepline.errors import InputError, log, redact
 from keepline.quantities import flops, percent, short
 from keepline.sweep.commands.demo import ABOUT, write_demo
 from keepline.sweep.commands.outcome import Outcome
@@ -12,7 +12,7 @@ from keepline.sweep.config.loading import load_config
 from keepline.sweep.config.settings import Config
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting import summary
-from keepline.sweep.reporting.terminal import say, show_decision, show_map, show_plan, table
+from keepline.sweep.reporting.terminal import say, show_decision, show_map, show_plan, show_sources, table
 from keepline.sweep.study.store import Files
 
 WARNINGS_SHOWN = 6
@@ -33,6 +33,7 @@ def _show_outcome(config: Config, outcome: Outcome) -> int:
     if outcome.budget_map:
         show_map(outcome.budget_map)
     show_decision(outcome.decision)
+    show_sources("the pick draws", outcome.decision.pick)
     say(outcome.remarks)
     say([*outcome.answer, f"Report: {Files.under(config.out).report}"])
     return int(outcome.decision.diverged > 0)
@@ -44,8 +45,20 @@ def demo(arguments: Namespace) -> int:
     return _show_outcome(config, api.run(config))
 
 
+def _named_paths(words: list[str]) -> str | dict[str, str]:
+    """One word is a path, whatever it holds: a partition's folder has a `=` too."""
+    if len(words) == 1:
+        return words[0]
+    named = {name: path for name, _, path in (word.partition("=") for word in words)}
+    if len(named) < len(words) or not all(named) or not all(named.values()):
+        raise InputError(
+            "give one folder or quoted glob, or name each of several sources, as in web=fineweb/ code=stack/"
+        )
+    return named
+
+
 def init(arguments: Namespace) -> None:
-    starter = api.init(arguments.path, arguments.output, arguments.eval)
+    starter = api.init(_named_paths(arguments.paths), arguments.output, arguments.eval)
     fields = [
         ("text", starter.text_field),
         ("source", starter.source_field),
@@ -67,6 +80,7 @@ def init(arguments: Namespace) -> None:
 
 def plan(arguments: Namespace) -> None:
     _show_plan(config := _config(arguments), made := api.plan(config))
+    show_sources("no filter draws", made.all_arms[0])
     say([*summary.about_sweep(made), *summary.about_map(made), f"Report: {Files.under(config.out).report}"])
 
 
@@ -125,3 +139,10 @@ def fit(arguments: Namespace) -> None:
 
 def ui(arguments: Namespace) -> None:
     api.ui(arguments.config, *arguments.overrides, port=arguments.port)
+
+
+def doctor(arguments: Namespace) -> int:
+    checkup = api.doctor()
+    table(["check", "", ""], [[one.name, "ok" if one.passed else "FAILED", one.found] for one in checkup.findings])
+    say(["All is well." if checkup.passed else "Do not trust this machine's results until the failed checks pass."])
+    return int(not checkup.passed)

@@ -58,3 +58,9 @@ def percent(share: float) -> str:
     if 0 < share < 0.01:
         return f"{100 * share:.2g}%"
     return f"{math.floor(share * 1000) / 10:g}%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -1,6 +1,6 @@
 """What an arm keeps, and the tier in which it puts every record."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -46,6 +46,11 @@ class Cut:
     exempt: tuple[str, ...] = ()
     keep_missing: bool = False
 
+    def threshold(self, source: str | None = None) -> float | None:
+        """The one number that describes it for a source, if one does."""
+        low, high = self.by_source.get(source or "", (self.low, self.high))
+        return None if source in self.exempt or (low is None) == (high is None) else high if low is None else low
+
     def tiers(self, scores: np.ndarray, source_ids: np.ndarray, sources: Sequence[str]) -> NDArray[np.int8]:
         """KEPT, LOWER or UNSCORED for each document. `source_ids` index `sources`."""
         bounds = np.array([self.by_source.get(name, (self.low, self.high)) for name in sources] or [(0, 0)], float)
@@ -68,3 +73,35 @@ class Rule:
     cut: Cut | None = None
     dedup: str = "exact"
     fixed: tuple[Cut, ...] = ()
+
+
+@dataclass(frozen=True)
+class Portion:
+    """What `rule` sorts into `tier`, or a part of that: one source's, that meets all of `passes` and not `fails`.
+
+    With `rewritten`, it is not those documents but their rewrites.
+    """
+
+    rule: Rule
+    tier: Tier = Tier.KEPT
+    source: str | None = None
+    passes: tuple[Cut, ...] = ()
+    fails: Cut | None = None
+    rewritten: bool = False
+
+    @classmethod
+    def of(cls, text: "Portion | Rule") -> "Portion":
+        return text if isinstance(text, Portion) else cls(text)
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.source is not None or bool(self.passes or self.fails)
+
+    def narrows(
+        self, apply: Callable[[Cut], NDArray[np.int8]], source_ids: np.ndarray, sources: Sequence[str]
+    ) -> NDArray[np.bool_]:
+        """Which documents are of its source and between its cuts. `apply` gives their tiers under a cut."""
+        held = np.array([self.source in (None, name) for name in sources], bool)[source_ids]
+        for cut in self.passes:
+            held &= apply(cut) == Tier.KEPT
+        return np.asarray(held & (apply(self.fails) != Tier.KEPT) if self.fails else held)

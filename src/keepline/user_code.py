@@ -56,9 +56,9 @@ def _modules(reference: str) -> list[Module]:
         file = local[name]
     else:
         try:
-            file = Path(importlib.util.find_spec(name).origin)  # type: ignore[union-attr, arg-type]
-        except (ImportError, AttributeError, TypeError, ValueError):
-            raise InputError(f"cannot find the module of {reference}") from None
+            (file := Path(importlib.util.find_spec(name).origin)).stat()  # type: ignore[union-attr, arg-type]
+        except (ImportError, AttributeError, TypeError, ValueError, OSError):
+            raise InputError(f"cannot find the module of {reference} as a file") from None
     home = file.parents[name.count(".") + (bool(name) and file.stem == "__init__")]
     return [(name, file), *local_modules.imported_by([(name, file)], [*roots, home])]
 

@@ -1,9 +1,6 @@
 """Where per-shard work runs. Every step is a function mapped over shards or hash partitions."""
 
-import os
 import signal
-import subprocess
-import sys
 import threading
 import warnings
 from collections import deque
@@ -23,8 +20,6 @@ PROCESSES_FROM_BYTES = 2_000_000
 PROCESSES_FROM_ITEMS, GROUP_ITEMS = 500, 25
 THREADS = 8
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
-GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg")
-GPU_PROBE = "import torch; torch.ones(8, device='cuda').sum().item()"
 KILLED = "a worker process was killed, most likely for want of memory"
 
 
@@ -47,17 +42,6 @@ def cores() -> int:
     import joblib
 
     return int(joblib.cpu_count())
-
-
-@cache
-def has_gpu() -> bool:
-    """Whether torch can really compute on one here: under too old a driver, it sees a GPU that it cannot use.
-
-    Another process is asked, so that this one holds none of the GPU's memory.
-    """
-    if not any(map(os.path.exists, GPU_DRIVERS)):
-        return False
-    return subprocess.run([sys.executable, "-c", GPU_PROBE], capture_output=True).returncode == 0
 
 
 def _load(task: object) -> None:

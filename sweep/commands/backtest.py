@@ -14,10 +14,10 @@ from keepline.sweep.commands.session import Session
 from keepline.sweep.config.settings import Config
 from keepline.sweep.config.thresholds import Threshold
 from keepline.sweep.evaluations.sets import weights_of
-from keepline.sweep.execution.progress import Progress
 from keepline.sweep.execution.runner import StudyRunner
 from keepline.sweep.forecasting.step import charged
 from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.budget import SAFE_EPOCHS
 from keepline.sweep.method.ladder import SAME_SIZE, Rung
 from keepline.sweep.method.suite import Suite, compare
 from keepline.sweep.method.trials import BACKTEST_SEEDS, Result, Trial, trials_of
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 COPIED_THRESHOLD = 0.25  # cited: Geiping and Goldstein 2023
-SAFE_EPOCHS = 4  # cited: Muennighoff et al. 2023
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,9 @@ class Backtest:
 
 def _copied(config: Config, candidates: Candidates, arms: Sequence[Arm]) -> Arm | None:
     """The arm at the paper's threshold, which means nothing for another scorer or a per-source cut."""
-    if not isinstance(config.filter.score, Ratio) or config.filter.per_source:
+    if not isinstance(config.filter.score, Ratio) or config.filter.per_source or candidates.tally.scored.own_scorers:
         return None
-    (arm,) = candidates.measure(dict([candidates.rule(config.filter, Threshold(COPIED_THRESHOLD), arms[0].rule.dedup)]))
+    (arm,) = candidates.measure([candidates.candidate(config.filter, Threshold(COPIED_THRESHOLD), arms[0].rule.dedup)])
     same = (other for other in arms if (other.documents, other.unique_tokens) == (arm.documents, arm.unique_tokens))
     return next(same, None if arm.skipped else arm)
 
@@ -82,7 +81,7 @@ def _outcome(session: Session, plan: Plan, candidates: Candidates) -> Outcome:
     plan.answers.require((*SEARCH, "target"))
     judged = [one for one in plan.evaluations if one.key in sweep.evaluations]
     evaluations, notes = fair_targets(session.workspace, judged, plan.scored, sweep.removed)
-    runner = StudyRunner(config, session.workspace, candidates, evaluations, session.launcher, Progress(0))
+    runner = session.runner(candidates, evaluations, 0)
     question, about_runs = asked(config, plan, evaluations)
     plan = replace(plan, all_arms=candidates.joined(plan.all_arms, sweep.arms))
     return conclude(config, plan, runner.train(sweep.trials, sweep.keys), question, about_runs + notes)
@@ -96,7 +95,17 @@ def _judge(
     truth, arms = compare(full, suite.score(full)), [result.trial.arm for result in short_runs]
     strictest = min([arm for arm in arms if arm.epochs <= SAFE_EPOCHS] or arms[:1], key=lambda arm: arm.unique_tokens)
     score, cost = suite.score(short_runs), len(arms) * short_runs[0].trial.rung.flops
-    fair = compare(short_runs, lambda one: charged(score(one), one.epochs, one.trial.arm.epochs))
+    fair = compare(
+        short_runs,
+        lambda one: charged(
+            score(one),
+            *(
+                (one.trial.repeats, one.trial.arm.repeats)
+                if one.trial.arm.parts
+                else (one.epochs, one.trial.arm.epochs)
+            ),
+        ),
+    )
     picks = [
         ("keepline", outcome.decision.pick.id, outcome.decision.flops_spent),
         ("no filter", arms[0].id, 0.0),
@@ -111,6 +120,20 @@ def _judge(
         rivals.append(Rival(method, pick, regret.value, regret.error if regret.degrees_of_freedom else None, cost))
     brute_force = sum(result.trial.rung.flops for result in full)
     return Backtest(outcome, suite.unit(full), truth.leader, truth.means, rivals, brute_force, full)
+
+
+def _short_run(runner: StudyRunner, arm: Arm, rung: Rung) -> Trial:
+    """The usual short ablation: the arm's whole pool, repeated only if even the short run exhausts it."""
+    if arm.parts:
+        return Trial(
+            arm,
+            rung,
+            0,
+            "whole pool",
+            arm.epochs * max(rung.tokens * one.share / one.sample_tokens / one.epochs for one in arm.parts),
+        )
+    once = Trial(arm, rung, 0, "whole pool", 1.0)
+    return replace(once, epochs=max(1.0, rung.tokens / runner.available_tokens(once)))
 
 
 def backtest_study(session: Session) -> Backtest:
@@ -128,13 +151,8 @@ def backtest_study(session: Session) -> Backtest:
     seeds = range(BACKTEST_SEEDS, BACKTEST_SEEDS + (config.sweep.backtest_seeds or config.sweep.seeds))
     trials = trials_of([*arms, copied] if copied and copied not in arms else arms, real, seeds, "backtest")
 
-    progress = Progress(len(trials) * real.flops + len(arms) * top.flops)
-    runner = StudyRunner(config, session.workspace, candidates, outcome.evaluations, session.launcher, progress)
-    # The usual short ablation: each arm's whole pool, repeated only if even the short run exhausts it.
-    epochs = [max(1.0, top.tokens / runner.available_tokens(arm, top)) for arm in arms]
-    short_runs = runner.train(
-        [Trial(arm, top, 0, "whole pool", count) for arm, count in zip(arms, epochs, strict=True)]
-    )
+    runner = session.runner(candidates, outcome.evaluations, len(trials) * real.flops + len(arms) * top.flops)
+    short_runs = runner.train([_short_run(runner, arm, top) for arm in arms])
     full = runner.train(trials)
     runner.clear_staged()
     write_csv(files.backtest_trials, trial_rows([*short_runs, *full], outcome.evaluations))

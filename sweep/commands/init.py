@@ -1,9 +1,10 @@
 """Write a commented config to start from, out of what a look at the corpus found."""
 
 import json
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -17,6 +18,7 @@ from keepline.filtering.readers.shards import list_shards
 from keepline.quantities import short
 from keepline.settings import is_hub_dataset
 from keepline.sweep.commands.survey import Score, Survey, survey
+from keepline.sweep.method.sampling import apportion
 
 CHOICES_SHOWN = 12
 # Rough, for a first budget only: bytes on disk for each token.
@@ -76,6 +78,26 @@ def _corpus(found: Survey, path: str) -> Iterator[str]:
     yield from ("  # total_tokens: 15T", "  # unique_share: 1.0")
 
 
+def _sources(surveys: Mapping[str, Survey], paths: Mapping[str, str], config: Path) -> Iterator[str]:
+    yield from ("corpus:", "  path:  # a source that is a sample also takes total_tokens and unique_share")
+    for name, found in surveys.items():
+        yield from (f"    {_quoted(name)}:", f"      path: {_quoted(_relative(paths[name], config))}")
+        yield f"      text_field: {_quoted(found.text)}"
+        if found.columns:
+            yield f"      columns: [{', '.join(found.columns)}]  # the files have no header"
+        if found.known:
+            yield from (f"      score: {_scorer(found.known, config)}  # {found.known.about}", "      keep: above")
+    shares = apportion(100, [math.sqrt(found.listing.size) for found in surveys.values()])
+    weights = ", ".join(f"{_quoted(name)}: {share}%" for name, share in zip(surveys, shares, strict=True))
+    yield "  # Each source's share of the budget. Without it, that is its share of the text. A list of these is raced."
+    yield f"  # weights: {{{weights}}}"
+
+
+def _filter_by_source() -> Iterator[str]:
+    yield from ("filter:", "  score: tokens_per_char  # for each source that has no score of its own")
+    yield from ("  thresholds: auto  # finds one for each source", "  # exempt: [NAME]  # sources to keep whole")
+
+
 def _filter(found: Survey, config: Path) -> Iterator[str]:
     yield "filter:"
     others = [score for score in found.scores if score is not found.known]
@@ -98,11 +120,16 @@ def _filter(found: Survey, config: Path) -> Iterator[str]:
         yield f"  # before: {{score: {_scorer(confidence, config)}, keep: above, threshold: {LANGUAGE_CONFIDENCE}}}"
 
 
-def _budget(found: Survey) -> Iterator[str]:
+def _rough_tokens(found: Survey) -> float:
     packed = any(shard.kind == ".parquet" or shard.name.endswith((".gz", ".zst")) for shard in found.listing.shards)
-    tokens = max(200_000, float(f"{found.listing.size / BYTES_PER_TOKEN[packed] / 2:.1g}"))
+    return found.listing.size / BYTES_PER_TOKEN[packed]
+
+
+def _budget(surveys: Iterable[Survey]) -> Iterator[str]:
+    tokens = max(200_000, float(f"{sum(map(_rough_tokens, surveys)) / 2:.1g}"))
     yield "budget:  # a placeholder of about half the corpus: put your real run here"
     yield from (f"  params: {short(tokens / 20)}", f"  tokens: {short(tokens)}")
+    yield "  # anneal: 10%  # if the rate falls only in this last part, which may then have a stricter cut"
 
 
 def _audit(found: Survey) -> Iterator[str]:
@@ -122,16 +149,18 @@ def _evaluations(target: str | None, targets: dict[str, dict[str, Any]], config:
         yield f"  {'' if name == target else '# '}{name}: {json.dumps(entry['eval'])}  # {entry['about']}"
 
 
-def write_config(corpus: str, config: Path, target: str | None) -> InitResult:
+def write_config(paths: Mapping[str, str], config: Path, target: str | None) -> InitResult:
+    """`paths` are of sources by name, or of one corpus under the name "". The result tells of the first."""
     if config.exists():
         raise InputError(f"{config} exists; name another file with --output")
-    found, targets = survey(corpus), public_targets()
+    surveys, targets = {name: survey(path) for name, path in paths.items()}, public_targets()
+    found, is_one = next(iter(surveys.values())), list(paths) == [""]
     sections = (
         [f"out: {_quoted(f'runs/{config.stem}')}"],
-        _corpus(found, _relative(corpus, config)),
-        _filter(found, config),
-        _budget(found),
-        _audit(found),
+        _corpus(found, _relative(paths[""], config)) if is_one else _sources(surveys, paths, config),
+        _filter(found, config) if is_one else _filter_by_source(),
+        _budget(surveys.values()),
+        _audit(found) if is_one else (),
         _evaluations(target, targets, config),
     )
     text = "\n\n".join(filter(None, map("\n".join, sections)))
@@ -141,7 +170,7 @@ def write_config(corpus: str, config: Path, target: str | None) -> InitResult:
     return InitResult(
         config,
         found.text,
-        found.source,
+        found.source if is_one else ", ".join(paths),
         [score.name for score in found.scores],
         {name: entry["about"] for name, entry in targets.items()},
         found.known.name if found.known else None,

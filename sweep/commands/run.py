@@ -5,20 +5,44 @@ from dataclasses import replace
 
 from keepline.errors import InputError, log
 from keepline.files import digest
+from keepline.quantities import percent
 from keepline.sweep.commands.outcome import Outcome, asked, conclude, record
 from keepline.sweep.commands.session import Session
 from keepline.sweep.config.settings import Config
-from keepline.sweep.execution.progress import Progress
-from keepline.sweep.execution.runner import MORE_TEXT, StudyRunner
+from keepline.sweep.execution.runner import MORE_TEXT
 from keepline.sweep.forecasting.search import Search
 from keepline.sweep.method.ladder import Ladder
 from keepline.sweep.method.trials import Result
 from keepline.sweep.planning.candidates import Candidates
 from keepline.sweep.planning.plan import Outline, Plan
+from keepline.sweep.planning.rewriting import rewrite
 from keepline.sweep.planning.targets import fair_targets
 from keepline.sweep.reporting.tracking import Tracker
 from keepline.sweep.study.records import SweepRecord
 from keepline.sweep.study.tabular import trial_rows, write_csv
+
+# Chosen: so much more is rewritten than the proxies need, and a rewriter that keeps under this share is broken.
+SPARE, LEAST_LENGTH = 1.1, 0.02
+
+
+def _rewrite_more(session: Session, outline: Outline, candidates: Candidates) -> bool:
+    """Have the user's rewriter make what the first proxy that is short of rewrites lacks. False if none is."""
+    settings, tally = session.config.corpus.rewrites, candidates.tally
+    if not settings or settings.path:
+        return False
+    length = tally.rewrites.length if tally.rewrites else 1.0
+    if length < LEAST_LENGTH:
+        raise InputError(f"corpus.rewrites gave back only {percent(length)} as much text as it was given; mend it")
+    for trial in outline.first_trials:
+        for draw in (draw for draw in trial.draws() if draw.portion.rewritten):
+            held = (
+                sum(part.tokens for part in tally.of(draw.portion).yields([draw.portion])[0]) if tally.rewrites else 0
+            )
+            originals = replace(draw.portion, rule=trial.arm.rule, rewritten=False)
+            lacking = (SPARE * draw.unique_tokens - held) / length
+            if held < draw.unique_tokens and rewrite(session.config, session.workspace, tally, originals, lacking):
+                return True
+    return False
 
 
 def _runnable_plan(session: Session) -> tuple[Plan, Candidates, Outline]:
@@ -31,6 +55,8 @@ def _runnable_plan(session: Session) -> tuple[Plan, Candidates, Outline]:
     if not plan.outline:
         session.publish(plan, candidates)
         raise InputError(plan.obstacle or "")
+    if _rewrite_more(session, plan.outline, candidates):
+        return _runnable_plan(session)
     return plan, candidates, plan.outline
 
 
@@ -71,8 +97,7 @@ def run_study(session: Session) -> Outcome:
         tracker.log_trials(results)
 
     log.info("Tokenising")
-    progress = Progress(outline.likely_flops)
-    runner = StudyRunner(config, workspace, candidates, evaluations, session.launcher, progress, after_round)
+    runner = session.runner(candidates, evaluations, outline.likely_flops, after_round)
     plan = _begin(session, plan, outline.ladder, unfed := runner.unfed(outline.first_trials))
     notes += [f"{name} was not tried: it {reason}." for name, reason in unfed.items()]
     session.publish(plan, candidates)

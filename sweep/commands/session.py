@@ -12,7 +12,12 @@ from keepline.sweep.config.loading import Override, Source, load_config
 from keepline.sweep.config.settings import Config
 from keepline.sweep.execution.elsewhere import Elsewhere
 from keepline.sweep.execution.jobs import Launcher
+from keepline.sweep.execution.progress import Progress
 from keepline.sweep.execution.ray_backend import RayBackend
+from keepline.sweep.execution.runner import StudyRunner
+from keepline.sweep.method.suite import Evaluation
+from keepline.sweep.method.trials import Result
+from keepline.sweep.planning.allowance import Machine
 from keepline.sweep.planning.audit import audit_arms
 from keepline.sweep.planning.candidates import Candidates
 from keepline.sweep.planning.plan import Plan, make_plan
@@ -31,10 +36,21 @@ class Session:
     study: Study
     workspace: Workspace
     launcher: Launcher
+    machine: Machine
 
     def plan(self) -> tuple[Plan, Candidates]:
         log.info("Scoring the corpus")
-        return make_plan(self.config, self.study, self.workspace)
+        return make_plan(self.config, self.study, self.workspace, self.machine)
+
+    def runner(
+        self,
+        candidates: Candidates,
+        evaluations: Sequence[Evaluation],
+        likely_flops: float,
+        after_round: Callable[[Sequence[Result]], None] = lambda results: None,
+    ) -> StudyRunner:
+        where = self.launcher, Progress(likely_flops), self.machine.device.kind
+        return StudyRunner(self.config, self.workspace, candidates, evaluations, *where, after_round)
 
     def publish(self, plan: Plan, candidates: Candidates) -> tuple[Plan, dict[str, Chart]]:
         """Audit the arms, and write the plan, the audit and the report. Returns the audited plan and its charts."""
@@ -43,7 +59,9 @@ class Session:
         audit = audit_arms(config.audit, self.workspace, tally, arms, decision.id if decision else None)
         plan = replace(plan, all_arms=arms, audit=audit)
         found = report.Findings.of(plan)
-        charts = report.draw(found, {one.label: tally.distribution(one, tally.base)[""] for one in config.filter.swept})
+        # Sources with scorers of their own share no scale.
+        shared = config.filter.swept[bool(tally.scored.own_scorers) :]
+        charts = report.draw(found, {one.label: tally.distribution(one, tally.base)[""] for one in shared})
         origin = (
             plan.answers.last_sweep.origin if plan.answers.last_sweep and decision else report.origin_of(config.given)
         )
@@ -56,14 +74,14 @@ class Session:
 def in_session(command: Callable[[Session], Value], source: Source, overrides: Sequence[Override] = ()) -> Value:
     """Run a command in its study. Where it meets a damaged cache, that is dropped and the command goes on."""
     config, dropped = load_config(source, overrides), set[Path]()
-    with locked_study(config) as study, RayBackend(config.ray, study.storage) as ray:
+    with locked_study(config) as study, RayBackend(config, study.storage) as ray:
         for frame in config.frames.values():
             frame.write(study.storage)
         workspace = Workspace(study.storage, ray if config.ray.address else LocalWorkers())
         waits = Elsewhere(study.files.pending, config.trainer.submit, config.base)
         while True:
             try:
-                return command(Session(config, study, workspace, waits if config.trainer.is_elsewhere else ray))
+                return command(Session(config, study, workspace, waits if config.trainer.is_elsewhere else ray, ray))
             except Damaged as error:
                 if error.path in dropped or not study.is_cache(error.path):
                     raise

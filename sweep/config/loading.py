@@ -162,9 +162,10 @@ def _without_credentials(value: Any) -> Any:
 def public(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings as they may be recorded: a URL's place alone, a command's program alone, and no server's address."""
     shown: dict[str, Any] = _without_credentials(dict(settings))
-    for key in ("command", "submit"):
-        if command := shown.get("trainer", {}).get(key):
-            shown["trainer"][key] = [program_name(command), "..."]
+    for section in (shown.get("trainer", {}), shown.get("corpus", {}).get("rewrites") or {}):
+        for key in ("command", "submit"):
+            if command := section.get(key):
+                section[key] = [program_name(command), "..."]
     for section in ("mlflow", "runs"):
         (shown.get(section) or {}).pop("uri", None)
     shown.get("ray", {}).pop("address", None)

@@ -1,23 +1,19 @@
 """Every setting of a study. docs/config.md describes them."""
 
-import difflib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    ByteSize,
     Field,
-    PlainSerializer,
-    PlainValidator,
     ValidationInfo,
     model_validator,
 )
 
 from keepline.files import to_path
 from keepline.filtering.readers.settings import ReaderSettings
-from keepline.filtering.scorers import SCORERS, Scorer, kind_of
+from keepline.filtering.scorers import Scorer, kind_of
 from keepline.filtering.scorers.column import Column
 from keepline.filtering.scorers.ratio import Ratio
 from keepline.filtering.scorers.side_file import SideFile
@@ -25,82 +21,22 @@ from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSe
 from keepline.filtering.writers.token_files import TOKEN_FORMATS
 from keepline.quantities import Quantity, Share
 from keepline.settings import Location, Locations, Settings, as_list, lowered, shorthand
+from keepline.sweep.config.corpus import CorpusSettings
 from keepline.sweep.config.frames import Frame
 from keepline.sweep.config.runs import JoinedRuns, Names
-from keepline.sweep.config.thresholds import OneThreshold, Thresholds, ThresholdsOrAuto
-from keepline.sweep.method.budget import BudgetSettings
+from keepline.sweep.config.scoring import Direction, ScorerChoice
+from keepline.sweep.config.thresholds import BySource, OneThreshold, Thresholds, ThresholdsOrAuto
+from keepline.sweep.method.budget import RunSettings
 from keepline.sweep.method.ladder import SweepSettings
 from keepline.trainers.recipe import Recipe
 from keepline.user_code import FunctionName
 
 MAX_THRESHOLDS = 200
+MOST_REPEATS = 7  # cited: OLMo 3's cap on upsampling
 TRIAL_COLUMNS = {
     *("arm", "threshold", "seed", "params", "tokens_trained", "unique_tokens", "epochs", "flops"),
     *("role", "status", "seconds", "trial"),
 }
-
-Dedup = Annotated[Literal["none", "exact", "near", "substring"], BeforeValidator(lowered)]
-Direction = Annotated[Literal["below", "above"], BeforeValidator(lowered)]
-
-
-def _scorer(value: Any, info: ValidationInfo) -> Scorer:
-    if isinstance(value, Scorer):
-        return value
-    if callable(value):
-        value = {"python": value}
-    if isinstance(value, dict) and len(value) != 1:
-        raise ValueError(
-            "name one scorer, as in {column: score}; its own settings go inside, as in {fasttext: {model: m}}"
-        )
-    written, options = next(iter(value.items())) if isinstance(value, dict) else (value, None)
-    kind = str(lowered(written))
-    if kind not in SCORERS:
-        near = difflib.get_close_matches(kind, SCORERS, 1)
-        hint = f"did you mean {near[0]}?" if near else f"for a field of the records write {{column: {written}}}"
-        raise ValueError(f"{written!r} is not one of {', '.join(SCORERS)}; {hint}")
-    if options is not None and not isinstance(options, dict):
-        options = {SCORERS[kind].main_setting: options}
-    return SCORERS[kind].model_validate(options or {}, context=info.context)
-
-
-ScorerChoice = Annotated[
-    Scorer,
-    PlainValidator(_scorer),
-    PlainSerializer(lambda scorer, info: {kind_of(scorer): scorer.model_dump(mode=info.mode)}),
-]
-
-
-class CorpusSettings(ReaderSettings):
-    dedup: Annotated[tuple[Dedup, ...], BeforeValidator(as_list), Field(min_length=1)] = ("exact",)
-    total_tokens: Quantity | None = None
-    unique_share: Annotated[Literal["measure"] | Share | None, BeforeValidator(lowered)] = None
-    sample: Share | None = None
-    seed: int = Field(0, ge=0, lt=2**31)
-    pool: Locations | None = None
-    downloads: ByteSize = ByteSize(100 * 10**9)
-
-    @property
-    def reading(self) -> ReaderSettings:
-        return ReaderSettings(**{name: getattr(self, name) for name in ReaderSettings.model_fields})
-
-    @property
-    def is_sample(self) -> bool:
-        return bool(self.total_tokens or self.pool or (self.sample or 1) < 1)
-
-    @model_validator(mode="after")
-    def _describes_its_pool(self) -> Self:
-        if self.is_sample and self.unique_share is None:
-            raise ValueError(
-                "a sample hides the pool's duplicates, so set unique_share: 1 for a deduplicated pool, "
-                "the share that you know, or `measure` to hash the whole pool"
-            )
-        if self.unique_share is not None and not self.is_sample:
-            raise ValueError("unique_share describes a larger pool; give total_tokens too, or leave it out")
-        if self.unique_share == "measure" and not (self.pool or self.sample):
-            raise ValueError("unique_share: measure reads the whole pool; name its files in corpus.pool")
-        if self.pool and not self.total_tokens and self.unique_share != "measure":
-            raise ValueError("with pool, give its total_tokens, or set unique_share: measure")
-        return self
 
 
 class ScoreSettings(Settings):
@@ -142,7 +78,12 @@ class SweptFilter(ScoreSettings):
         return self
 
 
+def _cap(value: Any) -> Any:
+    return MOST_REPEATS if lowered(value) == "auto" or value is True else None if value is False else value
+
+
 class FilterSettings(SweptFilter):
+    upsample: Annotated[Annotated[float, Field(ge=1)] | None, BeforeValidator(_cap)] = None
     before: Annotated[tuple[FixedFilter, ...], BeforeValidator(as_list)] = ()
     compare: Annotated[tuple[SweptFilter, ...], BeforeValidator(as_list)] = ()
 
@@ -247,7 +188,9 @@ class ExportSettings(Settings):
     threshold: OneThreshold | None = None
     tiers: Thresholds = ()
     tokens: Annotated[str, BeforeValidator(lowered), AfterValidator(_token_format)] | None = None
+    start_token: str | None = None
     end_token: str | None = None
+    rewrites: Locations | None = None
     ids_only: bool = False
 
 
@@ -265,7 +208,7 @@ class Config(Settings):
     out: Location
     storage: Location | None = None
     corpus: Annotated[CorpusSettings, shorthand("path")]
-    budget: BudgetSettings
+    budget: RunSettings
     tokenizer: TokenizerChoice = Field(default_factory=TokenizerSettings)
     filter: FilterSettings = Field(default_factory=FilterSettings)
     eval: Annotated[dict[str, Annotated[EvalSettings, shorthand("path")]], BeforeValidator(_named)] = {}
@@ -290,8 +233,10 @@ class Config(Settings):
                 "out is a folder on this machine; give the URL as `storage` to keep tables and tiers there"
             )
         for one in (*self.filter.swept, *self.filter.before):
-            if (one.per_source or one.exempt) and not self.corpus.source_field:
-                raise ValueError("filter.per_source and filter.exempt need corpus.source_field")
+            if (one.per_source or one.exempt) and not self.corpus.has_sources:
+                raise ValueError("filter.per_source and filter.exempt need corpus.source_field, or sources by name")
+        if self.sweep.curriculum and self.mixes:
+            raise ValueError("sweep.curriculum checks one flat cut; leave it out of a study of sources or other plans")
         for name, evaluation in self.eval.items():
             if name in TRIAL_COLUMNS:
                 raise ValueError(f"eval.{name}: that name is a column of trials.csv; choose another")
@@ -301,6 +246,22 @@ class Config(Settings):
         if weights and not any(weights) and len(weights) == len(self.eval):
             raise ValueError("every eval weight is 0; at least one evaluation must decide")
         return self
+
+    @property
+    def mixes(self) -> bool:
+        """Whether it has arms that are more than a flat cut."""
+        corpus, listed = self.corpus, [one for swept in self.filter.swept for one in swept.thresholds or ()]
+        varied = corpus.sources or corpus.weights or corpus.rewrites or self.filter.upsample or self.budget.anneal
+        return bool(varied) or any(isinstance(one, BySource) for one in listed)
+
+    def filter_of(self, settings: ScoreSettings, source: str) -> ScoreSettings:
+        """`settings` as they apply to one source, which may have a scorer of its own in place of the main one."""
+        own = self.corpus.sources.get(source)
+        if not own or settings.label != self.filter.label or not (own.score or own.keep):
+            return settings
+        return settings.model_copy(
+            update={"name": settings.label, "score": own.score or settings.score, "keep": own.keep}
+        )
 
     @property
     def storage_root(self) -> Path:

@@ -1,7 +1,10 @@
-"""Where to cut, as a user writes it: `0.25` is a score, `70%` a share of tokens, `{from: , to: }` a band."""
+"""Where to cut, as a user writes it: `0.25` is a score, `70%` a share of tokens, `{from: , to: }` a band,
+and `{by_source: }` one of those for each source.
+"""
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -25,6 +28,24 @@ class Threshold:
 
         return one(self.value) if self.start is None else {"from": one(self.start), "to": one(self.value)}
 
+    def __str__(self) -> str:
+        written = self.written()
+        return str(written) if self.start is None else f"{written['from']} to {written['to']}"
+
+
+@dataclass(frozen=True)
+class BySource(Threshold):
+    """A source that is not named is kept whole."""
+
+    sources: tuple[tuple[str, Threshold], ...] = ()
+
+    @classmethod
+    def of(cls, sources: Mapping[str, Threshold]) -> "BySource":
+        return cls(1.0, True, None, tuple(sources.items()))
+
+    def written(self) -> Any:
+        return {"by_source": {name: own.written() for name, own in self.sources}}
+
 
 def _point(value: Any) -> Threshold:
     if str(value).strip().endswith("%"):
@@ -43,8 +64,15 @@ def parse_threshold(value: Any) -> Threshold:
         return value
     if not isinstance(value, dict):
         return _point(value)
+    if set(value) == {"by_source"} and isinstance(named := value["by_source"], dict) and named:
+        own = {str(name): parse_threshold(one) for name, one in named.items() if one is not None}
+        if not any(isinstance(one, BySource) for one in own.values()):
+            return BySource.of(own)
     if set(value) != {"from", "to"}:
-        raise ValueError("a band is written {from: 0.2, to: 0.3} or {from: 15%, to: 85%}")
+        raise ValueError(
+            "a band is written {from: 0.2, to: 0.3} or {from: 15%, to: 85%}, "
+            "and a cut for each source {by_source: {web: 50%, code: 90%}}"
+        )
     start, end = _point(value["from"]), _point(value["to"])
     if start.is_share != end.is_share or start.value >= end.value:
         raise ValueError("a band's ends are both scores or both shares, and `from` is the smaller")
@@ -59,6 +87,6 @@ def _listed(value: Any) -> Any:
     return [item for item in as_list(value) if lowered(item) not in (None, "none")]
 
 
-OneThreshold = Annotated[Threshold, PlainValidator(parse_threshold), PlainSerializer(Threshold.written)]
+OneThreshold = Annotated[Threshold, PlainValidator(parse_threshold), PlainSerializer(lambda one: one.written())]
 Thresholds = Annotated[tuple[OneThreshold, ...], BeforeValidator(_listed)]
 ThresholdsOrAuto = Annotated[Thresholds | None, BeforeValidator(lambda v: None if lowered(v) == "auto" else v)]

@@ -60,16 +60,19 @@ class CustomTrainer:
     folder: str
 
 
+def command_version(command: Sequence[str], folder: str) -> str:
+    """It covers a command's words, the scripts and configs that they name, and its local Python modules."""
+    files = [Path(folder, word) for word in command if word.endswith(SCRIPT_SUFFIXES)]
+    scripts = [file.read_bytes().hex() for file in files if os.path.isfile(file)]
+    modules = [module for module in python_modules(command, Path(folder)) if module[1] not in files]
+    local_modules.drop_stale_bytecode(modules)
+    return digest(command, scripts, *local_modules.contents(modules))
+
+
 def own_trainer(config: Config) -> CustomTrainer | None:
-    """A command's version covers its words, the scripts and configs that they name, and its local Python modules."""
     trainer = config.trainer
     if trainer.function:
         return CustomTrainer(trainer.function, None, user_code.version(trainer.function), config.base)
     if not trainer.command:
         return CustomTrainer(None, None, "elsewhere", config.base) if trainer.is_elsewhere else None
-    files = [Path(config.base, word) for word in trainer.command if word.endswith(SCRIPT_SUFFIXES)]
-    scripts = [file.read_bytes().hex() for file in files if os.path.isfile(file)]
-    modules = [module for module in python_modules(trainer.command, Path(config.base)) if module[1] not in files]
-    local_modules.drop_stale_bytecode(modules)
-    version = digest(trainer.command, scripts, *local_modules.contents(modules))
-    return CustomTrainer(None, trainer.command, version, config.base)
+    return CustomTrainer(None, trainer.command, command_version(trainer.command, config.base), config.base)

@@ -13,7 +13,7 @@ from keepline.sweep.config.frames import Frame, is_frame
 
 MAX_DEPTH = 20
 # A mapping given for one of these is a band or a whole filter, not a section to merge.
-_WHOLE = ("threshold", "thresholds", "tiers", "before", "compare")
+_WHOLE = ("threshold", "thresholds", "tiers", "before", "compare", "weights")
 
 
 def plain(value: Any, place: tuple[Any, ...] = ()) -> Any:
@@ -41,7 +41,7 @@ def _spelled_out(key: str, value: Any, above: str) -> dict[str, Any]:
         return value
     if callable(value):
         return {"python" if key == "score" else "function": value}
-    if not value or key == "score" or (key == "tokenizer" and lowered(value) == "fit"):
+    if not value or key in ("score", "path") or (key == "tokenizer" and lowered(value) == "fit"):
         return {}
     if above == "score" and key in SCORERS:
         return {SCORERS[key].main_setting: value}

@@ -19,6 +19,7 @@ from keepline.sweep.config.trainer_code import masker, program_name
 from keepline.sweep.execution.evaluation_tasks import task_of
 from keepline.sweep.execution.jobs import Job
 from keepline.sweep.study.trial_store import TrialRecord
+from keepline.trainers.recipe import DECAY
 from keepline.trainers.stream import Feed, token_dtype
 from keepline.trainers.tasks import TextTask
 
@@ -54,6 +55,7 @@ def write_inputs(job: Job, feed: Feed, folder: Path, stack: ExitStack) -> dict[s
         "batch_tokens": recipe.batch(shape, feed.tokens),
         "learning_rate": recipe.learning_rate,
         "weight_decay": recipe.weight_decay,
+        "anneal_tokens": 0 if recipe.decay == DECAY else feed.tokens - feed.last_phase_start,
         "folder": str(folder),
         "evaluations": evaluations,
     }

@@ -4,14 +4,8 @@ import time
 from collections.abc import Sequence
 
 from keepline.errors import log
-from keepline.quantities import short
+from keepline.quantities import duration, short
 from keepline.sweep.method.trials import Trial
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 class Progress:

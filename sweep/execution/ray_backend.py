@@ -1,4 +1,4 @@
-"""Ray, which no other module touches: trials through Tune, and per-shard work on a cluster."""
+"""Ray: starting it safely, the device that it offers trials, and per-shard work on a cluster."""
 
 import logging
 import os
@@ -10,30 +10,35 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from functools import partial
-from io import StringIO
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from keepline.devices import Device, probe, usable
 from keepline.errors import InputError, log
-from keepline.files import remote, remove
-from keepline.sweep.config.settings import RaySettings
-from keepline.sweep.execution.jobs import Job
-from keepline.workers import KILLED, Item, Result, cores, has_gpu
+from keepline.sweep.config.settings import Config
+from keepline.sweep.execution.jobs import Job, stacks
+from keepline.sweep.execution.tuning import Tuning
+from keepline.sweep.method.ladder import Rung
+from keepline.sweep.method.pace import stack_size
+from keepline.trainers.recipe import Recipe
+from keepline.workers import KILLED, Item, Result, cores
 
-RETRIES = 2
 OBJECT_STORE_BYTES = 100_000_000
 TASKS_IN_FLIGHT = 2000
+USUAL_STACK = 5  # chosen: about as many trials as a round has
 _TOKEN = secrets.token_hex(32)
 
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer output prints a banner whatever its verbosity
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_MAX_PENDING_TRIALS_PG": "200",  # with a searcher, Tune would otherwise start one worker at a time
     "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
 }
 LOCAL_ENVIRONMENT = {
@@ -45,13 +50,16 @@ LOCAL_ENVIRONMENT = {
 }
 
 
-def _trial(config: dict[str, int], jobs: Sequence[Job], threads: int) -> dict[str, int]:
-    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"), str(threads)))
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
-    from keepline.sweep.execution.worker import run_job
+def _usable(_: object) -> Device:
+    return usable()
 
-    run_job(jobs[config["job"]])
-    return {"finished": 1}
+
+def _pace(kind: str, recipe: Recipe, rung: Rung) -> float:
+    from keepline.sweep.execution.worker import hardware_for
+    from keepline.trainers.checkup import tokens_per_second
+
+    models = min(USUAL_STACK, stack_size(kind, recipe.batch(rung.shape, rung.tokens)))
+    return rung.flops / rung.tokens * tokens_per_second(rung.shape, recipe, rung.tokens, models, hardware_for(kind), 3)
 
 
 @contextmanager
@@ -91,15 +99,23 @@ def _attempt(task: Callable[[Item], Result], item: Item) -> Result | _Failed:
 class RayBackend:
     """Ray starts when first needed and stops with the `with` block. One that the caller started is left alone."""
 
-    def __init__(self, settings: RaySettings, storage: Path) -> None:
-        self._settings, self._storage, self._cleanup = settings, storage, ExitStack()
+    def __init__(self, config: Config, storage: Path) -> None:
+        self._settings, self._trainer, self._storage = config.ray, config.trainer, storage
+        self._cleanup = ExitStack()
         self._ray: Any = None
+        self._tuning: Tuning | None = None
 
     def __enter__(self) -> "RayBackend":
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._cleanup.close()
+        with self._cleanup:
+            self._release_workers()
+
+    def _release_workers(self) -> None:
+        if tuning := self._tuning:
+            self._tuning = None
+            tuning.close()
 
     def _start(self) -> Any:
         if self._ray:
@@ -161,59 +177,66 @@ class RayBackend:
     def slots(self) -> int:
         return max(1, int(self._total("CPU")))
 
+    @cached_property
+    def device(self) -> Device:
+        """What trials will train on. A GPU that cannot be tried from here, or is not for torch, is taken on trust."""
+        asked, on_cluster = self._settings.gpus_per_trial, self._settings.address and not self._trainer.is_elsewhere
+        if asked == 0:
+            return Device()
+        if asked and self._trainer.is_custom:
+            return Device("cuda", "GPU")
+        if on_cluster and self._start().available_resources().get("GPU", 0) >= 1:
+            found = next(self.map(_usable, [None], gpus=1, reused=False))
+        elif on_cluster:
+            found = Device("cuda", "GPU") if asked or self._total("GPU") else Device()
+        else:
+            found = probe()
+        if asked and found.is_cpu:
+            raise InputError("ray.gpus_per_trial asks for a GPU, and torch can use none; run `keepline doctor`")
+        return found
+
+    @property
+    def _gpus(self) -> float:
+        return (self._settings.gpus_per_trial or 1.0) * (self.device.kind == "cuda")
+
+    @property
+    def trial_workers(self) -> int:
+        """How many stacks train at once."""
+        settings, on_cluster = self._settings, self._settings.address and not self._trainer.is_elsewhere
+        if self.device.is_cpu:
+            return settings.workers or max(1, (self.slots if on_cluster else cores()) // settings.cpus_per_trial)
+        gpus = self._total("GPU") if on_cluster else self.device.count
+        return settings.workers or max(1, int(gpus / (self._gpus or 1)))
+
+    def measure(self, rung: Rung, recipe: Recipe) -> float:
+        task, workers = partial(_pace, self.device.kind, recipe), self.trial_workers
+        paces = list(self.map(task, [rung] * min(workers, 8), self._gpus, self._settings.cpus_per_trial, reused=False))
+        return workers * sum(paces) / len(paces)
+
     def _resources(self) -> dict[str, float]:
-        cpus, gpus = self._settings.cpus_per_trial, self._settings.gpus_per_trial
-        if gpus is None:
-            gpus = float(bool(self._total("GPU") if self._settings.address else has_gpu()))
+        cpus, gpus = self._settings.cpus_per_trial, self._gpus
         if gpus and not self._settings.address and not self._total("GPU"):
-            raise InputError("ray.gpus_per_trial asks for a GPU, and this machine has none; leave it out")
-        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+            raise InputError("Ray finds no GPU on this machine; set ray.gpus_per_trial: 0 to train on the CPU")
+        nodes = [node["Resources"] for node in self._start().nodes() if node["Alive"]]
         if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
             log.warning("No node has %g CPUs and %g GPUs for a trial; waiting for one to join", cpus, gpus)
         return {"cpu": cpus, "gpu": gpus}
 
     def launch(self, jobs: Sequence[Job], finished: Callable[[Job], None]) -> list[str]:
-        self._start()
-        from pyarrow.fs import FSSpecHandler, PyFileSystem
-        from ray import tune
+        # Ray does not count an Apple GPU, so there the number of workers is what keeps trials from sharing it.
+        most = self.trial_workers if self.device.kind == "mps" else self._settings.workers
+        self._tuning = self._tuning or Tuning(self._storage / "cache" / "tune", self._resources(), most)
+        return self._tuning.train(stacks(jobs, self.trial_workers), finished)
 
-        class Report(tune.Callback):
-            def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-                finished(jobs[trial.config["job"]])
-
-            def __reduce__(self) -> tuple[type, tuple[()]]:
-                """Tune saves its callbacks, and this one holds the jobs and the whole command."""
-                return tune.Callback, ()
-
-        # Tune's own state is never read back: the trials' records are the truth.
-        remove(storage := self._storage / "cache" / "tune")
-        filesystem, path = remote(storage) or (None, str(storage))
-        # Parameters stay in Ray's memory. The rest of a trainable is saved, and a job may hold a command's secrets.
-        trainable = tune.with_parameters(_trial, jobs=jobs, threads=self._settings.cpus_per_trial)
-        tuner = tune.Tuner(
-            tune.with_resources(trainable, self._resources()),
-            param_space={"job": tune.grid_search(list(range(len(jobs))))},
-            tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=self._settings.workers),
-            run_config=tune.RunConfig(
-                name="round",
-                storage_path=path,
-                storage_filesystem=filesystem and PyFileSystem(FSSpecHandler(filesystem)),
-                verbose=0,
-                progress_reporter=tune.CLIReporter(),  # its choice for a notebook would wipe the cell's output
-                callbacks=[Report()],
-                failure_config=tune.FailureConfig(max_failures=RETRIES),
-            ),
-        )
-        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-        with redirect_stdout(StringIO()):
-            errors = tuner.fit().errors
-        remove(storage)
-        return [_explained(getattr(error, "cause", error)) for error in errors]
-
-    def map(self, task: Callable[[Item], Result], items: Sequence[Item], gpus: float = 0) -> Iterator[Result]:
+    def map(
+        self, task: Callable[[Item], Result], items: Sequence[Item], gpus: float = 0, cpus: int = 1, reused: bool = True
+    ) -> Iterator[Result]:
         ray = self._start()
+        self._release_workers()  # they may hold every core of the cluster
         # Without `max_calls`, Ray would end a GPU worker after each task, and its model would be loaded again.
-        run = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0, scheduling_strategy="SPREAD")(_attempt)
+        run = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=int(not reused), scheduling_strategy="SPREAD")(
+            _attempt
+        )
         submitted = map(partial(run.remote, ray.put(task)), items)
         pending = deque(islice(submitted, TASKS_IN_FLIGHT))
         try:
@@ -232,14 +255,6 @@ class RayBackend:
         self, task: Callable[[Item], Result], items: Sequence[Item], size: int, neural: bool = False
     ) -> Iterator[Result]:
         return self.map(task, items, gpus=int(neural and self._total("GPU") > 0))
-
-
-def _explained(error: Exception) -> str:
-    from ray import exceptions
-
-    if isinstance(error, exceptions.RayActorError | exceptions.OutOfMemoryError | MemoryError):
-        return f"{KILLED}; lower ray.workers or sweep.flops, or raise ray.gpus_per_trial"
-    return f"{type(error).__name__}: {error}"
 
 
 @contextmanager

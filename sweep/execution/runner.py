@@ -13,26 +13,20 @@ from keepline.filtering.text.tokenizer_files import TokenizerSettings, shrink
 from keepline.filtering.workspace import Workspace
 from keepline.filtering.writers.staging import StagingOrder, stage
 from keepline.quantities import short
-from keepline.rules import Rule, Tier
+from keepline.rules import Portion, Tier
 from keepline.sweep.config.settings import Config
 from keepline.sweep.config.trainer_code import own_trainer
-from keepline.sweep.execution.jobs import STAGED, EvaluationSpec, Job, Launcher, Phase
+from keepline.sweep.execution.jobs import STAGED, EvaluationSpec, Job, Launcher, Supply, waves
 from keepline.sweep.execution.progress import Progress
-from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import Rung
 from keepline.sweep.method.suite import Evaluation
-from keepline.sweep.method.trials import Result, Trial, staged_share
+from keepline.sweep.method.trials import Draw, Result, Trial, staged_share
 from keepline.sweep.planning.candidates import Candidates
 from keepline.trainers.stream import token_dtype
 
 # Another vocabulary can leave an arm a little short. The trial then takes all of it.
 SHORTFALL = 0.9
 MORE_TEXT = "Give a larger sample, lower sweep.flops, or list looser filter.thresholds"
-
-
-def _shortfall(trial: Trial, held: int) -> str | None:
-    needs = f"needs {short(trial.unique_tokens)} unique tokens for a proxy, and the corpus as read holds {short(held)}"
-    return needs if held < SHORTFALL * trial.unique_tokens else None
 
 
 class StudyRunner:
@@ -46,15 +40,18 @@ class StudyRunner:
         evaluations: Sequence[Evaluation],
         launcher: Launcher,
         progress: Progress,
+        device: str,
         after_round: Callable[[Sequence[Result]], None] = lambda results: None,
     ) -> None:
         self._workspace, self._tally, self._evaluations = workspace, candidates.tally, evaluations
+        self._device = device
         self._launcher, self._progress, self._after_round = launcher, progress, after_round
         self._storage, self._settings, self._custom = workspace.storage, config.trainer, own_trainer(config)
         self._yields: dict[str, Yield] = {}
         self._tokenizers: dict[int, str] = {}
         self.results: list[Result] = []
-        self.at_share, self.control = candidates.at_share, candidates.control
+        self.at_share, self.at_levels = candidates.at_share, candidates.at_levels
+        self.control, self.anneals = candidates.control, candidates.anneals
         for evaluation in evaluations:
             spec = {"kind": evaluation.kind, "items": evaluation.items, "train": evaluation.train}
             write_json(self._items_file(evaluation), spec)
@@ -71,18 +68,18 @@ class StudyRunner:
             self._tokenizers[vocab] = fitted if self._settings.tokenizer else shrink(fitted, vocab - 2)
         return self._tokenizers[vocab]
 
-    def _order(self, rule: Rule, tier: Tier, rung: Rung) -> StagingOrder:
-        if (asked := repr((rule, tier))) not in self._yields:
-            (parts,) = self._tally.yields([rule], tier)
-            self._yields[asked] = sum(parts, Yield())
+    def _order(self, portion: Portion, rung: Rung) -> StagingOrder:
+        if (asked := repr(portion)) not in self._yields:
+            self._yields[asked] = sum(self._tally.of(portion).yields([portion])[0], Yield())
         kept, tokenizer = self._yields[asked], self._tokenizer(rung.shape.vocab)
-        share = staged_share(kept.tokens, rung)
-        name = digest(kept.identity, share, Path(tokenizer).name, rung.shape.end_token)
-        end = rung.shape.end_token
-        return StagingOrder(rule, tier, share, tokenizer, end, token_dtype(end), self._storage / STAGED / name)
+        share, end = staged_share(kept.tokens, rung), rung.shape.end_token
+        name = digest(kept.identity, share, Path(tokenizer).name, end)
+        return StagingOrder(portion, share, tokenizer, end, token_dtype(end), self._storage / STAGED / name)
 
     def _stage(self, orders: Sequence[StagingOrder]) -> None:
-        stage(self._workspace.workers, self._tally.tables_under(order.rule for order in orders), orders)
+        for tally in dict.fromkeys(self._tally.of(order.portion) for order in orders):
+            own = [order for order in orders if self._tally.of(order.portion) is tally]
+            stage(self._workspace.workers, tally.tables_under(order.portion.rule for order in own), own)
 
     def _sizes(self, orders: Sequence[StagingOrder]) -> list[int]:
         """Sizes are remembered, so that a finished study is replayed without tokenising anything."""
@@ -94,31 +91,49 @@ class StudyRunner:
 
         return [self._workspace.cached(f"staged-{order.folder.name}", partial(measure, order)) for order in orders]
 
-    def available_tokens(self, arm: Arm, rung: Rung) -> float:
-        return max(1, self._sizes([self._order(arm.rule, Tier.KEPT, rung)])[0])
+    def _draws(self, trial: Trial) -> list[Draw]:
+        return trial.draws(self._settings.recipe.batch(trial.rung.shape, trial.rung.tokens))
 
-    def _orders(self, trial: Trial) -> list[StagingOrder]:
-        tiers = (Tier.LOWER, Tier.KEPT) if trial.early_share else (Tier.KEPT,)
-        return [self._order(trial.arm.rule, tier, trial.rung) for tier in tiers]
+    def _orders(self, trials: Sequence[Trial]) -> list[StagingOrder]:
+        return [self._order(draw.portion, trial.rung) for trial in trials for draw in self._draws(trial)]
 
-    def _phases(self, trial: Trial) -> tuple[Phase, ...]:
-        orders, arm = self._orders(trial), trial.arm
-        *early_room, available_tokens = self._sizes(orders)
-        if reason := _shortfall(trial, available_tokens):
-            raise InputError(f"{arm.id} {reason}. {MORE_TEXT}")
-        early = round(trial.rung.tokens * trial.early_share) if any(early_room) else 0
-        late = trial.rung.tokens - early
-        kept = Phase(
-            orders[-1].folder.name, late, min(trial.unique_tokens, available_tokens, late), min(1.0, trial.epochs)
-        )
-        if not early:
-            return (kept,)
-        # The discards shrink by the same factor as what is kept.
-        discards = trial.rung.tokens / trial.epochs * (1 - arm.share) / arm.share
-        return Phase(orders[0].folder.name, early, max(1, round(min(early, discards, *early_room))), 1.0), kept
+    def _held(self, trial: Trial) -> list[tuple[Draw, int]]:
+        return list(zip(self._draws(trial), self._sizes(self._orders([trial])), strict=True))
+
+    def _scarcest(self, trial: Trial) -> tuple[Draw, int]:
+        """A curriculum takes whatever discards there are."""
+        needed = [pair for pair in self._held(trial) if not (trial.early_share and pair[0].portion.tier == Tier.LOWER)]
+        return min(needed, key=lambda pair: pair[1] / pair[0].unique_tokens)
+
+    def available_tokens(self, trial: Trial) -> float:
+        draw, held = self._scarcest(trial)
+        return max(1, held) * (trial.unique_tokens / draw.unique_tokens)
+
+    def _shortfall(self, trial: Trial) -> str | None:
+        draw, held = self._scarcest(trial)
+        text = "rewritten tokens" if draw.portion.rewritten else "unique tokens"
+        text += f" of {draw.portion.source}" if draw.portion.source else ""
+        needs = f"needs {short(draw.unique_tokens)} {text} for a proxy, and the corpus as read holds {short(held)}"
+        return needs if held < SHORTFALL * draw.unique_tokens else None
+
+    def _phases(self, trial: Trial) -> tuple[tuple[Supply, ...], ...]:
+        if reason := self._shortfall(trial):
+            raise InputError(f"{trial.arm.id} {reason}. {MORE_TEXT}")
+        phases: dict[int, tuple[Supply, ...]] = {}
+        for draw, held in self._held(trial):
+            if not held:
+                return self._phases(replace(trial, early_share=0.0))
+            name, unique = self._order(draw.portion, trial.rung).folder.name, min(draw.unique_tokens, held)
+            supply = Supply(name, draw.tokens, unique, draw.met_share, draw.seen_share)
+            phases[draw.phase] = (*phases.get(draw.phase, ()), supply)
+        return tuple(phases.values())
 
     def job(self, trial: Trial, trained_as: str = "") -> Job:
         recipe, evaluations = self._settings.recipe, {}
+        if trial.arm.last_share:
+            recipe = replace(
+                recipe, decay=sum(one.tokens for one in self._draws(trial) if one.phase) / trial.rung.tokens
+            )
         if trial.weight_decay is not None:
             recipe = replace(recipe, weight_decay=trial.weight_decay)
         for one in self._evaluations:
@@ -137,22 +152,20 @@ class StudyRunner:
             keep,
             self._custom,
             trained_as,
+            self._device,
+            {"arm": trial.arm.id, "threshold": trial.arm.threshold, "role": trial.role},
         )
 
     def unfed(self, trials: Sequence[Trial]) -> dict[str, str]:
         """The arms for which there is too little text for one of `trials`, each with the reason."""
-        rooms = self._sizes([self._order(trial.arm.rule, Tier.KEPT, trial.rung) for trial in trials])
-        found = (
-            (trial.arm.id, _shortfall(trial, available_tokens))
-            for trial, available_tokens in zip(trials, rooms, strict=True)
-        )
-        return {name: reason for name, reason in found if reason}
+        self._sizes(self._orders(trials))  # in one pass
+        return {trial.arm.id: reason for trial in trials if (reason := self._shortfall(trial))}
 
     def _jobs(self, trials: Sequence[Trial], keys: Sequence[str]) -> list[Job]:
         finished = [self.job(trial, key) for trial, key in zip(trials, keys, strict=False)]
         if finished and not any(job.needs_training() for job in finished):
             return finished
-        self._sizes([order for trial in trials for order in self._orders(trial)])  # in one pass
+        self._sizes(self._orders(trials))  # in one pass
         return list(map(self.job, trials))
 
     def _result(self, trial: Trial, job: Job) -> Result:
@@ -183,9 +196,9 @@ class StudyRunner:
         errors: list[str] = []
         try:
             if waiting:
-                training = [trial_of[job.key] for job in waiting if job.needs_training()]
-                self._stage([order for trial in training for order in self._orders(trial)])
-                errors = self._launcher.launch(waiting, lambda job: self._progress.finish(trial_of[job.key]))
+                self._stage(self._orders([trial_of[job.key] for job in waiting if job.needs_training()]))
+            for wave in waves(waiting):
+                errors += self._launcher.launch(wave, lambda job: self._progress.finish(trial_of[job.key]))
         except TrialsPending:
             self._collect(trials, jobs)
             raise

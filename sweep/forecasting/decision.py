@@ -17,7 +17,7 @@ from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import Rung
 from keepline.sweep.method.statistics import ALPHA, Comparison
 from keepline.sweep.method.suite import Evaluation, at_chance, compare, loss_of, unit_of, value_of
-from keepline.sweep.method.trials import DECIDING_ROLES, Result
+from keepline.sweep.method.trials import DECIDING_ROLES, Result, flops_of
 
 Verdict = Literal["clear", "tie", "unresolved"]
 LIMITS: dict[Limit, str] = {
@@ -141,7 +141,12 @@ class Decision:
         fields = asdict(self)
         del fields["pick"]
         arms = [score.arm.header() | asdict(score) | {"arm": score.arm.id} for score in self.arms]
-        kept = {"share": self.pick.share, "epochs": self.pick.epochs, "unique_tokens": self.pick.unique_tokens}
+        kept: dict[str, Any] = {
+            "share": self.pick.share,
+            "epochs": self.pick.epochs,
+            "unique_tokens": self.pick.unique_tokens,
+        }
+        kept |= {name: value for name, value in asdict(self.pick).items() if name in ("plan", "sources")}
         return self.pick.header() | kept | fields | {"arms": arms}
 
 
@@ -294,7 +299,7 @@ def decide(results: Sequence[Result], question: Question) -> Decision:
         rung=rung,
         beyond=question.budget.flops / rung.flops,
         is_real=abs(distance(question.flops, rung.flops)) <= DOUBLING / 2,
-        flops_spent=sum(result.trial.rung.flops for result in results),
+        flops_spent=flops_of([result.trial for result in results], question.branches),
         evaluations=[_summary(evaluation, results, top, question, pick) for evaluation in suite.evaluations],
         checks=_checks(results, question, pick),
         doubts=list(doubts),

@@ -24,6 +24,7 @@ from keepline.sweep.forecasting.step import (
 from keepline.sweep.method.arms import Arm, keeps_most
 from keepline.sweep.method.budget import Array, Budget
 from keepline.sweep.method.ladder import TOLERANCE, Ladder, Rung
+from keepline.sweep.method.sampling import EXTRAS
 from keepline.sweep.method.suite import Evaluation, Suite, loss_of
 from keepline.sweep.method.trials import FORECAST_ROLES, Result, Trial
 
@@ -136,7 +137,7 @@ class Forecast:
         """A sample leaves the number of near-copies in doubt, for all arms in the same direction."""
         epochs = np.array([arm.epochs * self.times for arm in self.arms])
         copies = np.hstack([arm.copies.draws(normals(4, 1)) for arm in self.arms])
-        return published_cost(np.maximum(1.0, epochs) + epochs * copies)
+        return published_cost(self.repeats + epochs * (copies - [arm.copies.pool for arm in self.arms]))
 
     @cached_property
     def expected(self) -> Array:
@@ -158,12 +159,25 @@ class Forecast:
     def _pick(self, steps: float) -> int:
         """Some arm of a useless score usually leads by luck, so filtering starts only once the arms plainly differ.
 
-        Until then a filter is picked only for the near-copies that it drops.
+        Until then a filter is picked only for the near-copies that it drops. In the same way, a plan that adds
+        something to a flat cut has to plainly beat the best plan without it.
         """
+        flat = [index for index in self.allowed if not self.arms[index].plan.extra] or self.allowed
         if not self.arms_differ and not self.reference.rule.cut:
-            return min(self.allowed, key=lambda index: self.costs[index] + TOLERANCE * bool(self.arms[index].rule.cut))
+            return min(flat, key=lambda index: self.costs[index] + TOLERANCE * bool(self.arms[index].rule.cut))
         losses = expected_losses(self.chooser, steps, self.costs)
-        return min(self.allowed, key=lambda index: losses[index])
+        pick = min(flat, key=lambda index: losses[index])
+        for extra in EXTRAS:
+            tried = [index for index in self.allowed if self.arms[index].plan.extra == extra]
+            proven = [index for index in tried if self._chance_behind(index, pick) < DIFFERENCE_ALPHA / len(tried)]
+            pick = min([pick, *proven], key=lambda index: losses[index])
+        return pick
+
+    def _chance_behind(self, arm: int, other: int) -> float:
+        quality, factor, _ = self.chooser.draws
+        return float(
+            np.mean(quality[:, arm] - quality[:, other] + factor[:, 0] * (self.costs[arm] - self.costs[other]) >= 0)
+        )
 
     @cached_property
     def pick(self) -> Arm:
@@ -230,9 +244,15 @@ class Forecast:
 
     @property
     def safe_shares(self) -> tuple[float, float]:
-        best = self.expected[self.allowed].min()
-        shares = [self.arms[index].share for index in self.allowed if self.expected[index] <= best + self.tolerance]
-        return min(shares), max(shares)
+        """A share describes only a flat cut, so other plans count only as the pick."""
+        best, pick = self.expected[self.allowed].min(), self.pick
+        good = [self.arms[index] for index in self.allowed if self.expected[index] <= best + self.tolerance]
+        alike = [
+            arm
+            for arm in good
+            if arm == pick or (arm.is_flat and pick.is_flat and arm.plan.weights == pick.plan.weights)
+        ]
+        return min(arm.share for arm in alike or [pick]), max(arm.share for arm in alike or [pick])
 
     @property
     def limit(self) -> Limit:
@@ -292,7 +312,10 @@ def _item_noise(evaluation: Evaluation, results: Sequence[Result]) -> float:
 
 @dataclass(frozen=True)
 class Question:
-    """The real run, and how it is judged. `joined` are runs made elsewhere, each with the one deciding evaluation."""
+    """The real run, and how it is judged. `joined` are runs made elsewhere, each with the one deciding evaluation.
+
+    With `branches`, the trainer can start an anneal from where another run's began.
+    """
 
     suite: Suite
     ladder: Ladder
@@ -301,6 +324,7 @@ class Question:
     tolerance: float = TOLERANCE
     step: Step = CALIBRATED
     joined: Sequence[Result] = ()
+    branches: bool = False
 
     @property
     def flops(self) -> float:

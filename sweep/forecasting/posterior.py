@@ -5,6 +5,7 @@
 Given the size of the noise and of the step's surprises, this is linear and Gaussian. Those two are weighed on a grid.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,12 +18,14 @@ from keepline.sweep.forecasting.step import (
     NOISE_SPREAD,
     REPEAT_SPREAD,
     SURPRISES,
+    UNCALIBRATED,
     Step,
     distance,
     published_cost,
 )
 from keepline.sweep.method.arms import Arm, reference_of
 from keepline.sweep.method.budget import Array
+from keepline.sweep.method.sampling import Leg, effects
 
 # All chosen. Draws are seeded, so a forecast is the same every time.
 DRAWS = 2000
@@ -93,18 +96,51 @@ def _contrasts(readings: Sequence[Reading]) -> tuple[list[tuple[str, float]], Ar
     return cells, sizes[kept, None] * right[kept], values, squares, len(readings) - len(seeds) - len(values)
 
 
+def _legs(arm: Arm, reference: Arm) -> Sequence[Leg]:
+    """A flat cut's KL divergence from the reference is ln(1 / share kept)."""
+    if arm == reference:
+        return ()
+    if arm.legs:
+        short = max(0.0, NEAREST - sum(leg.length for leg in arm.legs))
+        return (*arm.legs, Leg(arm.id, short, all(leg.calibrated for leg in arm.legs)))
+    length = abs(math.log(reference.share / arm.share))
+    # A cut that seems to drop nothing has a yield that nobody gave.
+    return (Leg(repr(arm.family or arm.id), max(NEAREST, 1.0 if arm.rule.cut and not length else length)),)
+
+
+def _kinship(arms: Sequence[Arm], reference: Arm) -> tuple[Array, Array]:
+    """How alike any two arms' tilts are, and their walks: as far as they went along the same axes."""
+    axes: dict[tuple[str, bool], Array] = defaultdict(lambda: np.zeros(len(arms)))
+    for index, arm in enumerate(arms):
+        for leg in _legs(arm, reference):
+            axes[leg.axis, leg.calibrated][index] += leg.length
+    tilts, walks = np.zeros((2, len(arms), len(arms)))
+    whole = np.sum([np.zeros(len(arms)), *axes.values()], axis=0)
+    for (_, calibrated), lengths in axes.items():
+        doubt = 1.0 if calibrated else UNCALIBRATED**2
+        tilts += doubt * np.outer(lengths * whole, lengths * whole)
+        walks += doubt * np.minimum.outer(lengths, lengths)
+    return tilts, walks
+
+
+def _flat_cut(arm: Arm, arms: Sequence[Arm], reference: Arm) -> Arm:
+    """The arm that it varies, of a kind that the step was calibrated on."""
+    if not arm.plan.parent:
+        return arm
+    return _flat_cut(next((other for other in arms if other.id == arm.plan.parent), reference), arms, reference)
+
+
 class Design:
     """The trials as comparisons, and where the arms lie. Nothing here depends on the step's constants."""
 
     def __init__(self, arms: Sequence[Arm], readings: Sequence[Reading], anchor: float) -> None:
         self.arms, self.anchor, self.reference = arms, anchor, arms.index(reference_of(arms))
-        self.x = np.log(arms[self.reference].share / np.array([arm.share for arm in arms]))
-        # A cut that seems to drop nothing has a yield that nobody gave.
-        length = np.array([1.0 if arm.rule.cut and not x else abs(x) for arm, x in zip(arms, self.x, strict=True)])
-        length = np.maximum(length, NEAREST) * (np.arange(len(arms)) != self.reference)
-        families = np.array([repr(arm.family or arm.id) for arm in arms])
-        kin = families[:, None] == families
-        self.tilts, self.walks = kin * np.outer(length, length) ** 2, kin * np.minimum.outer(length, length)
+        reference = arms[self.reference]
+        cuts = [sum(leg.length for leg in arm.legs if leg.calibrated) for arm in arms]
+        self.x = np.where([bool(arm.legs) for arm in arms], cuts, np.log([reference.share / arm.share for arm in arms]))
+        self.tilts, self.walks = _kinship(arms, reference)
+        self.flat_cuts = [arms.index(_flat_cut(arm, arms, reference)) for arm in arms]
+        branches = {arm.id for arm in arms if arm.plan.anneal}
 
         by_size = defaultdict(list)
         for reading in readings:
@@ -115,6 +151,9 @@ class Design:
         for _, own in sorted(by_size.items()):
             if len(self.values) < MOST_CONTRASTS:
                 found, weights, values, squares, spare = _contrasts(own)
+                # Anneals of one run share most of their luck, and would make every other run's noise look small.
+                if branches and (whole := [one for one in own if one.arm not in branches]):
+                    squares, spare = _contrasts(whole)[3:]
                 blocks.append((len(self.values), len(cells), weights))
                 cells += [(place[name], repeats, distance(own[0].flops, anchor)) for name, repeats in found]
                 self.values = np.append(self.values, values)
@@ -176,10 +215,10 @@ class Posterior:
 
     def __init__(self, design: Design, step: Step, chances: Array | None = None) -> None:
         self.design, gaps = design, design.gaps
-        self.expected_step = step.drift * design.x * np.abs(design.x) + step.growth * gaps
-        self.surprises = (
-            step.tilt**2 * design.tilts + step.walk**2 * design.walks + step.stretch**2 * np.outer(gaps, gaps)
-        )
+        flat = gaps[design.flat_cuts]
+        self.expected_step = step.drift * design.x * np.abs(design.x) + step.growth * flat
+        stretches = np.outer(flat, flat) + UNCALIBRATED**2 * np.outer(gaps - flat, gaps - flat)
+        self.surprises = step.tilt**2 * design.tilts + step.walk**2 * design.walks + step.stretch**2 * stretches
         evidence, self._mean, self._precision = design.solve(self.surprises, _NOISE, _SURPRISE)
         likely = np.exp(evidence + _LOG_PRIOR - np.max(evidence + _LOG_PRIOR))
         self.chances: Array = likely / likely.sum() if chances is None else chances
@@ -207,14 +246,23 @@ class Posterior:
 
     @cached_property
     def chance_of_no_difference(self) -> float:
-        """The p-value of the F test that the arms differ in quality at all."""
+        """The p-value of the F test that the arms differ in quality at all.
+
+        In a search by source, each source's effect is tested as well, since many plans together measure it.
+        """
         from scipy.special import chdtrc
 
-        chances, _, mean, covariance = self.components()
-        if not (count := mean.shape[1] - 1):
+        (chances, _, mean, covariance), others = self.components(), self.design.others
+        if not others.size:
             return 1.0
-        squares = (mean[:, :-1] * np.linalg.solve(covariance[:, :-1, :-1], mean[:, :-1, None])[..., 0]).sum(axis=1)
-        return float(chances @ chdtrc(count, squares))
+        designed = [at for at, arm in enumerate(self.design.arms) if arm.plan.levels and not arm.plan.parent]
+        by_source = effects([self.design.arms[at].plan.levels for at in designed]) if designed else {}
+        found = []
+        for weights in (np.eye(others.shape[1]), *(own @ others[designed] for own in by_source.values())):
+            gaps, spread = mean[:, :-1] @ weights.T, weights @ covariance[:, :-1, :-1] @ weights.T
+            squares = (gaps * (np.linalg.pinv(spread, hermitian=True) @ gaps[..., None])[..., 0]).sum(axis=1)
+            found.append(float(chances @ chdtrc(len(weights), squares)))
+        return len(found) * min(found)
 
     @cached_property
     def draws(self) -> tuple[Array, Array, Array]:

@@ -5,13 +5,16 @@ already on disk. So a resumed sweep asks for the same trials as an unbroken one,
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 
 from keepline.sweep.forecasting.forecast import Forecast, Question
 from keepline.sweep.method.arms import Arm, keeps_most
 from keepline.sweep.method.ladder import FIRST_SEEDS, Ladder, Rung, SweepSettings, trials_for_checks
-from keepline.sweep.method.trials import CONFIRM_SEEDS, Result, Trial, TrialRunner, trials_of
+from keepline.sweep.method.sampling import best_levels
+from keepline.sweep.method.trials import CONFIRM_SEEDS, Result, Trial, TrialRunner, flops_of, trials_of
 
 # All chosen.
 MAX_EXTENSIONS = 3
@@ -31,7 +34,7 @@ def first_seeds(sweep: SweepSettings, few_rounds: bool) -> int:
 def first_trials(arms: Sequence[Arm], ladder: Ladder, seeds: int) -> list[Trial]:
     """What every sweep starts with, before any result can change its course."""
     trials = trials_of(arms, ladder.top, range(seeds), "race", scored_as=ladder.top.tokens)
-    return trials if _cost(trials) <= ladder.allowance else trials[: len(arms)]
+    return trials if len(trials) * ladder.top.flops <= ladder.allowance else trials[: len(arms)]
 
 
 def neighbours(arm: Arm, among: Sequence[Arm]) -> tuple[Arm | None, Arm | None]:
@@ -39,15 +42,12 @@ def neighbours(arm: Arm, among: Sequence[Arm]) -> tuple[Arm | None, Arm | None]:
     kin = [
         other
         for other in among
-        if other.rule.dedup == arm.rule.dedup and (not other.rule.cut or not arm.rule.cut or other.family == arm.family)
+        if (other.rule.dedup, other.plan.weights, other.is_flat) == (arm.rule.dedup, arm.plan.weights, True)
+        and (not other.rule.cut or not arm.rule.cut or other.family == arm.family)
     ]
     looser = [other for other in kin if other.unique_tokens > arm.unique_tokens]
     stricter = [other for other in kin if other.unique_tokens < arm.unique_tokens]
     return min(looser, key=lambda one: one.unique_tokens, default=None), keeps_most(stricter) if stricter else None
-
-
-def _cost(trials: Sequence[Trial]) -> float:
-    return sum(trial.rung.flops for trial in trials)
 
 
 class Search:
@@ -75,6 +75,7 @@ class Search:
     def run(self) -> list[Result]:
         self._train(first_trials(self.arms, self._ladder, self._seeds))
         self._end_round()
+        self._combine()
         self._refine()
         self._train(self._map())
         if self._few_rounds:
@@ -82,7 +83,9 @@ class Search:
             self._end_round()
             self._refine()
             self._race()
-            self._end_round()
+        self._anneal()
+        self._use_the_hours()
+        self._end_round()
         self._race(confirming=True)
         self._train(self._checks())
         self._end_round()
@@ -119,7 +122,10 @@ class Search:
 
     def _affords(self, trials: Sequence[Trial], reserved: float) -> bool:
         """Whether they would leave enough for `reserved` more on the top rung."""
-        return _cost([*self._asked, *trials]) + reserved * self._top.flops <= self._ladder.allowance * (1 + 1e-9)
+        return self._spent(trials) + reserved * self._top.flops <= self._ladder.allowance * (1 + 1e-9)
+
+    def _spent(self, more: Sequence[Trial] = ()) -> float:
+        return flops_of([*self._asked, *more], self._question.branches)
 
     @property
     def _reserved(self) -> int:
@@ -127,26 +133,63 @@ class Search:
         return 2 * self._sweep.confirm * confirming + trials_for_checks(self._sweep)
 
     def _fed(self, trials: Sequence[Trial]) -> bool:
-        return all(trial.unique_tokens <= self._runner.available_tokens(trial.arm, trial.rung) for trial in trials)
+        return all(trial.unique_tokens <= self._runner.available_tokens(trial) for trial in trials)
 
     def _new(self, trials: Sequence[Trial]) -> list[Trial]:
         asked = {(trial.arm.id, trial.rung, trial.seed, trial.epochs) for trial in self._asked}
         return [trial for trial in trials if (trial.arm.id, trial.rung, trial.seed, trial.epochs) not in asked]
 
-    def _add_arm(self, like: Arm, share: float) -> bool:
-        room = self._affords([], self._reserved + 1 + FIRST_SEEDS)
-        arm = self._runner.at_share(like, share, self.arms) if room else None
+    def _add_arm(self, make: Callable[[], Arm | None]) -> bool:
+        arm = make() if self._affords([], self._reserved + 1 + FIRST_SEEDS) else None
         if not arm or not self._fed(trials := first_trials([arm], self._ladder, self._seeds)):
             return False
         self.arms.append(arm)
         self._train(trials)
         return True
 
+    def _add_cut(self, like: Arm, share: float) -> bool:
+        return self._add_arm(lambda: self._runner.at_share(like, share, self.arms))
+
+    def _combine(self) -> None:
+        """From the designed plans, take each source's best cut and the best weights, and race them together."""
+        ranked = sorted(zip(self._forecast.expected.tolist(), self._forecast.arms, strict=True), key=itemgetter(0))
+        if tried := [(arm.plan.levels, loss) for loss, arm in ranked if arm.plan.levels and not arm.plan.parent]:
+            levels = best_levels([own for own, _ in tried], [loss for _, loss in tried])
+            like = next((arm for _, arm in ranked if not arm.rule.cut and arm.is_flat), self.baseline)
+            self._add_arm(partial(self._runner.at_levels, like, levels, self.arms))
+
+    def _anneal(self) -> None:
+        """Once the rest is settled, end the pick's runs on stricter cuts."""
+        if not self.baseline.last_share:
+            return
+        self._race()
+        pick, seeds = self._forecast.pick, range(min(self._sweep.seeds, FIRST_SEEDS))
+        trials = self._new(trials_of([pick], self._top, seeds, "race"))
+        for arm in self._runner.anneals(pick):
+            if self._fed(own := trials_of([arm], self._top, seeds, "race")) and self._affords(
+                trials + own, self._reserved
+            ):
+                self.arms.append(arm)
+                trials += own
+        self._train(trials * self._affords(trials, 0))
+
+    def _use_the_hours(self) -> None:
+        """Time that the user has set aside goes to more seeds for the pick, its closest rivals and no filter."""
+        if not self._sweep.hours:
+            return
+        self._race()
+        forecast, trials = self._forecast, list[Trial]()
+        names = dict.fromkeys([forecast.pick.id, *list(forecast.rivals)[:2], forecast.reference.id])
+        for seed in range(CONFIRM_SEEDS):
+            more = self._new(trials_of(list(map(forecast.arm, names)), self._top, [seed], "race"))
+            trials += more if self._affords(trials + more, self._reserved) else []
+        self._train(trials)
+
     def _refine(self) -> None:
         """The bound knows only the arms tried, so add one where a better may hide: past the edge, or in a gap."""
         for _ in range(MAX_EXTENSIONS):
             pick = self._forecast.pick
-            if not pick.family or neighbours(pick, self.arms)[1] or not self._add_arm(pick, pick.share / 2):
+            if not pick.family or neighbours(pick, self.arms)[1] or not self._add_cut(pick, pick.share / 2):
                 break
         forecast, pick = self._forecast, self._forecast.pick
         behind = {
@@ -158,7 +201,7 @@ class Search:
         apart = [arm for arm in beside if abs(math.log(arm.share / pick.share)) > WORTH_SPLITTING]
         # Where the curve is flat within tolerance on both sides, its peak cannot be much higher.
         if apart and max(behind[arm.id] for arm in beside) > forecast.tolerance:
-            self._add_arm(pick, math.sqrt(pick.share * min(apart, key=lambda arm: behind[arm.id]).share))
+            self._add_cut(pick, math.sqrt(pick.share * min(apart, key=lambda arm: behind[arm.id]).share))
 
     def _batches(self) -> Iterator[list[Trial]]:
         """More seeds for the pick and its closest rivals on each rung, and a probe of what repeats cost the proxy."""
@@ -172,7 +215,7 @@ class Search:
             confirmed = sorted({trial.seed for trial in self._asked if trial.role == "confirm"})
             yield self._new(trials_of(ranked[:count], self._top, confirmed, "confirm"))
         if not ladder.is_real and (repeats := max(arm.repeats for arm in ranked[:2])) > self.baseline.repeats:
-            epochs = max(1.0, repeats / (1 + self.baseline.copies.pool))
+            epochs = self.baseline.epochs_for(max(1.0, repeats / (1 + self.baseline.copies.pool)))
             yield self._new(trials_of([self.baseline], self._top, [0], "probe", epochs=epochs))
 
     def _best_batch(self) -> list[Trial]:
@@ -187,15 +230,20 @@ class Search:
         if not measured and (repeating := [one for one in batches if any(trial.seed for trial in one)]):
             batches = repeating
         falls = [bound - max(forecast.after(batch).regret_bound, forecast.tolerance / 2) for batch in batches]
-        for fall, batch in sorted(zip(falls, batches, strict=True), key=lambda pair: -max(0, pair[0]) / _cost(pair[1])):
+        worth = [
+            max(0, fall) / (self._spent(batch) - self._spent()) for fall, batch in zip(falls, batches, strict=True)
+        ]
+        for _, fall, batch in sorted(zip(worth, falls, batches, strict=True), key=lambda one: -one[0]):
             needed = fall > WORTH_TRAINING * bound or (not measured and any(trial.seed for trial in batch))
-            if needed and (batch[0].rung == self._top or self._fed(batch)):
+            if needed and ((batch[0].rung == self._top and batch[0].role != "probe") or self._fed(batch)):
                 return batch
         return []
 
     def _confirmation(self) -> list[Trial]:
-        """Fresh seeds for a filter and for no filter. They check the pick, and have no part in choosing it."""
-        arms, trials = [self.baseline, self._forecast.pick], list[Trial]()
+        """Fresh seeds for the pick, no filter and any arm that the pick adds to. They have no part in choosing it."""
+        pick, trials = self._forecast.pick, list[Trial]()
+        varied = [arm for arm in self.arms[1:] if pick.plan.extra and arm.id == pick.plan.parent]
+        arms = [self.baseline, pick, *varied]
         for seed in range(CONFIRM_SEEDS, CONFIRM_SEEDS + self._sweep.confirm * (arms[0] != arms[1])):
             more = self._new(trials_of(arms, self._top, [seed], "confirm"))
             trials += more if self._affords(trials + more, trials_for_checks(self._sweep)) else []
@@ -236,12 +284,16 @@ class Search:
 
     def _map_trials(self, rung: Rung) -> list[Trial]:
         """No filter, the best filter and the strictest, each at three epoch counts. The race supplies some of them."""
-        strictest = sorted((arm for arm in self.arms if arm.rule.cut), key=lambda arm: arm.unique_tokens)[:1]
-        others, trials = [arm for arm in self._ranked() if arm.rule.cut and arm not in strictest], []
+        cuts = [arm for arm in self._ranked() if arm.rule.cut and not arm.plan.extra]
+        strictest = sorted(
+            (arm for arm in self.arms if arm.rule.cut and not arm.plan.extra), key=lambda arm: arm.unique_tokens
+        )[:1]
+        others, trials = [arm for arm in cuts if arm not in strictest], []
         for arm in (self.baseline, *strictest, *others[:1]):
-            fewest = max(1.0, rung.tokens / self._runner.available_tokens(arm, rung))
+            once = Trial(arm, rung, 0, "map", arm.epochs_for(1.0))
+            fewest = max(1.0, rung.tokens / self._runner.available_tokens(once))
             levels = [max(level, fewest * math.sqrt(level)) for level in MAP_EPOCHS]
             if rung == self._top:
-                levels.remove(min(levels, key=lambda level: abs(math.log(level / max(1.0, arm.epochs)))))
-            trials += [Trial(arm, rung, 0, "map", level) for level in levels]
-        return trials
+                levels.remove(min(levels, key=lambda level: abs(math.log(level / max(1.0, arm.epochs / once.epochs)))))
+            trials += [replace(once, epochs=arm.epochs_for(level)) for level in levels]
+        return [trial for trial in trials if self._fed([trial])]

@@ -12,7 +12,8 @@ from keepline.sweep.method.budget import Array
 STEP = 16
 # Measured: the longest step among the ladders that the constants were fitted on, DataDecide's 10M to 1B.
 LONGEST_CALIBRATED = 12_000
-# Chosen: nothing calibrates accuracies, masked LM or proxies of another length, so their step is this much less sure.
+# Chosen: nothing calibrates accuracies, masked LM, proxies of another length or any plan but a cut, so their step is
+# this much less sure.
 UNCALIBRATED = 3.0
 
 

@@ -1,12 +1,13 @@
-"""An arm: one candidate way to cut the corpus, and what it leaves to train on."""
+"""An arm: one candidate way to cut and draw the corpus, and what it leaves to train on."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from keepline.rules import Rule
+from keepline.rules import Portion, Rule
 from keepline.sweep.method.copies import Copies
+from keepline.sweep.method.sampling import WHOLE_CORPUS, Leg, Part, SamplingPlan, SourceDraw
 
 NO_FILTER = "no-filter"
 SAME_REPEATS = 1.05
@@ -14,7 +15,11 @@ SAME_REPEATS = 1.05
 
 @dataclass(frozen=True)
 class Arm:
-    """`documents` and `sample_tokens` count what was read; `unique_tokens` is U, scaled up to the pool."""
+    """`documents` and `sample_tokens` count what was read; `unique_tokens` is U, scaled up to the pool.
+
+    An arm that draws all that it keeps evenly lists no `parts`, `sources` or `legs`. `rewritten_tokens` is how much
+    text its real run needs to have rewritten.
+    """
 
     id: str
     rule: Rule
@@ -28,10 +33,35 @@ class Arm:
     skipped: str | None = None
     refined: bool = False
     copies: Copies = Copies()
+    plan: SamplingPlan = field(default_factory=SamplingPlan)
+    parts: tuple[Part, ...] = ()
+    sources: Mapping[str, SourceDraw] = field(default_factory=dict)
+    legs: tuple[Leg, ...] = ()
+    rewritten_tokens: int = 0
+
+    @property
+    def drawn(self) -> tuple[Part, ...]:
+        """Its parts. A flat cut has one."""
+        counts = self.sample_tokens, self.unique_tokens, self.epochs
+        return self.parts or (Part(Portion(self.rule), WHOLE_CORPUS, 0, 1.0, *counts, copies=self.copies),)
+
+    @property
+    def last_share(self) -> float:
+        """The share of the run in its second phase, if it has one."""
+        return sum(part.share for part in self.parts if part.phase)
+
+    def epochs_for(self, passes: float) -> float:
+        """The E at which a typical token that it draws comes from text that is passed over so often."""
+        return passes * (self.epochs / sum(part.share * (part.epochs + part.other_epochs) for part in self.drawn))
 
     def repeats_at(self, epochs: float, copies: float | None = None) -> float:
         """How often a run of `epochs` meets a typical token's text: itself, and each other copy `epochs` times."""
-        return max(1.0, epochs) + epochs * (self.copies.pool if copies is None else copies)
+        if not self.parts:
+            return max(1.0, epochs) + epochs * (self.copies.pool if copies is None else copies)
+        more = 0.0 if copies is None else copies - self.copies.pool
+        return sum(
+            one.share * one.repeats(epochs / self.epochs, max(0.0, one.copies.pool + more)) for one in self.parts
+        )
 
     @property
     def repeats(self) -> float:
@@ -40,21 +70,25 @@ class Arm:
     @property
     def has_copies(self) -> bool:
         """Whether there are enough to speak of."""
-        return self.repeats > SAME_REPEATS * max(1.0, self.epochs)
+        return self.repeats > SAME_REPEATS * self.repeats_at(self.epochs, 0.0)
 
     @property
     def threshold(self) -> float | None:
         """The one number that describes the cut, if one does."""
         cut = self.rule.cut
-        if cut is None or cut.by_source or (cut.low is None) == (cut.high is None):
-            return None
-        return cut.high if cut.low is None else cut.low
+        return None if cut is None or cut.by_source else cut.threshold()
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it is no filter, or one cut for all sources, and nothing more."""
+        cut = self.rule.cut
+        return not self.plan.extra and not (cut and cut.by_source and cut.low is None and cut.high is None)
 
     @property
     def family(self) -> tuple[str, str] | None:
-        """Arms of one family differ only in how strict they are. Bands have none."""
+        """Arms of one family and weighting differ only in how strict they are. Only flat cuts with one end have one."""
         cut = self.rule.cut
-        return (cut.scorer, self.rule.dedup) if cut and None in (cut.low, cut.high) else None
+        return (cut.scorer, self.rule.dedup) if cut and self.is_flat and None in (cut.low, cut.high) else None
 
     def header(self) -> dict[str, Any]:
         """What names an arm in every file. `threshold` is null for no filter, and absent if no one number will do."""
@@ -65,6 +99,12 @@ class Arm:
         ends = [self.repeats_at(self.epochs, end) for end in (self.copies.low, self.copies.high)]
         passes = {"epochs": self.epochs, "repeats": self.repeats, "repeats_interval": ends}
         return asdict(self) | self.header() | (passes if self.unique_tokens else dict.fromkeys(passes))
+
+    def sources_json(self, budget_tokens: int) -> dict[str, Any]:
+        """An arm that tells no sources apart has one for the whole corpus."""
+        counts = self.unique_tokens, budget_tokens, self.epochs, self.repeats, self.effective_tokens
+        whole = {WHOLE_CORPUS: SourceDraw(self.threshold, self.share, *counts)} if self.unique_tokens else {}
+        return {name: asdict(one) for name, one in (self.sources or whole).items()}
 
 
 def keeps_most(arms: Sequence[Arm]) -> Arm:

@@ -12,6 +12,7 @@ from keepline.quantities import Quantity, Share, flops, short
 from keepline.settings import Settings
 
 TOKENS_PER_PARAMETER = 20  # cited: Hoffmann et al. 2022
+SAFE_EPOCHS = 4  # cited: Muennighoff et al. 2023
 SMALLEST = 1000
 
 
@@ -77,6 +78,18 @@ class BudgetSettings(Settings):
     @model_validator(mode="after")
     def _possible(self) -> Self:
         self.resolve()
+        return self
+
+
+class RunSettings(BudgetSettings):
+    """`anneal` is the last share of the run, over which the rate falls and the cut may be stricter."""
+
+    anneal: Share | None = None
+
+    @model_validator(mode="after")
+    def _leaves_a_main_phase(self) -> Self:
+        if (self.anneal or 0) > 0.5:
+            raise ValueError("anneal is the last part of the run, up to 50%")
         return self
 
 

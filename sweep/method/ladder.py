@@ -3,8 +3,9 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from keepline.errors import InputError
 from keepline.quantities import Quantity, Share, flops
@@ -13,8 +14,8 @@ from keepline.sweep.method.budget import Budget, training_flops
 from keepline.trainers.recipe import Recipe
 from keepline.trainers.shapes import Shape, nearest_shape
 
-# Chosen: about 20 minutes on two CPU cores, or an estimated hour on one large GPU.
-DEFAULT_FLOPS = {"cpu": 1e14, "gpu": 3e17}
+# Chosen: about 20 minutes on two CPU cores, or half an hour on an H100. No Apple GPU has been timed.
+DEFAULT_FLOPS = {"cpu": 1e14, "mps": 1e14, "cuda": 3e17}
 # Chosen: how much of the loss a user can afford to miss by, unless they say.
 TOLERANCE = 0.005
 FIRST_SEEDS = 2
@@ -30,6 +31,7 @@ class SweepSettings(Settings):
     seeds: int = Field(3, ge=1, le=100)
     confirm: int = Field(2, ge=1, le=100)
     flops: Quantity | None = None
+    hours: Quantity | None = None
     refine: bool | None = None
     map: bool = True
     control: bool = False
@@ -38,6 +40,12 @@ class SweepSettings(Settings):
     max_epochs: Quantity = 50
     search_again: bool = False
     backtest_seeds: int | None = Field(None, ge=1, le=100)
+
+    @model_validator(mode="after")
+    def _one_allowance(self) -> Self:
+        if self.flops and self.hours:
+            raise ValueError("give flops or hours, not both")
+        return self
 
 
 @dataclass(frozen=True, order=True)

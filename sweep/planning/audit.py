@@ -54,6 +54,10 @@ class Audit:
     examples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     hardest_hit: tuple[str, Group] | None = None
 
+    @property
+    def arms(self) -> set[str]:
+        return {arm for groups in self.groups.values() for group in groups for arm in group.kept}
+
     def rows(self) -> list[dict[str, Any]]:
         return [
             {
@@ -85,7 +89,7 @@ def _shard_facts(
     source_ids, sources = columns.sources
     tokens = columns.get("tokens")
     counted = np.array([np.where(columns.trainable(rule), tokens, 0) for rule in rules])
-    by_source = _sums(sources, source_ids, counted) if table.reading.source_field else {}
+    by_source = _sums(sources, source_ids, counted) if table.reading.source_field or table.shard.source else {}
     largest = dict(sorted(by_source.items(), key=lambda item: -item[1][1])[:2000])
     return largest, counted[:, rows], {name: as_typed(columns.get("score", name)[rows]) for name in table.scores}
 
@@ -198,8 +202,13 @@ def _sample(tally: Tally, workers: Workers, arms: Sequence[Arm], table: pa.Table
 
 
 def _warning(settings: AuditSettings, sample: _Sample, by: str, group: Group, arm: Arm) -> str:
+    by_source = arm.rule.cut and arm.rule.cut.by_source
     if by == "source":
-        remedy = f"filter.exempt: [{group.name}] would keep it, and filter.per_source: true its share"
+        remedy = f"filter.exempt: [{group.name}] would keep it" + ", and filter.per_source: true its share" * (
+            not by_source
+        )
+    elif by_source:
+        remedy = "a looser threshold for its source would keep more"
     else:
         mine = sample.labels[by] == group.name
         remedy = _threshold_that_saves(arm, sample.scores_under(arm)[mine], sample.tokens[0][mine])
@@ -215,7 +224,8 @@ def audit_arms(
     settings: AuditSettings, workspace: Workspace, tally: Tally, all_arms: Sequence[Arm], pick: str | None
 ) -> Audit | None:
     scored = tally.scored
-    arms = [arm for arm in all_arms if arm.rule.cut and arm.unique_tokens]
+    # What a plan removes is what its cut does.
+    arms = [arm for arm in all_arms if arm.rule.cut and arm.unique_tokens and (arm.id == pick or not arm.plan.parent)]
     if not arms or not settings.documents:
         return None
     if not len(table := profile(workspace, scored.corpus, scored.shard_tables, settings.documents, settings.fields)):

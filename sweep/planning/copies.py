@@ -9,7 +9,7 @@ import numpy as np
 from keepline.files import digest
 from keepline.filtering.dedup.near_copies import NearCopies
 from keepline.filtering.workspace import Workspace
-from keepline.rules import Rule
+from keepline.rules import Portion, Rule
 from keepline.sweep.method.copies import Copies, Pairs, Sampling, estimate
 from keepline.sweep.planning.scale import Scale
 from keepline.sweep.planning.tally import Tally
@@ -23,33 +23,34 @@ class CopyCounter:
     def _found(self) -> NearCopies:
         return NearCopies.of(self._workspace, self._tally.scored.corpus, self._tally.scored.shard_tables)
 
-    def _samplings(self) -> tuple[Sampling, Sampling]:
-        """How the examined documents were drawn from the pool, and how all that were read."""
-        corpus, found = self._tally.scored.corpus, self._found
-        files = min(1.0, 1 / self._scale.factor(Rule(dedup="none")) / corpus.document_share)
-        share = sum(corpus.shards[index].size for index in found.shards) / corpus.listing.size
-        examined = Sampling(len(found.shards), files * share, corpus.document_share * found.share)
+    def _samplings(self, source: str | None, shards: Sequence[int]) -> tuple[Sampling, Sampling]:
+        """How the documents examined in `shards` were drawn from the source's pool, and how all that were read."""
+        whole = self._tally.scored.corpus
+        corpus = whole.sources.get(source or "", whole)
+        files = min(1.0, 1 / self._scale.of(source).factor(Rule(dedup="none")) / corpus.document_share)
+        share = sum(whole.shards[index].size for index in shards) / corpus.listing.size
+        examined = Sampling(len(shards), files * share, corpus.document_share * self._found.share)
         return examined, Sampling(len(corpus.shards), files, corpus.document_share)
 
-    def _count(self, rules: Sequence[Rule]) -> list[Copies]:
-        tables, counted = self._tally.tables_under(rules), []
-        by_shard = self._workspace.workers.map(
-            partial(self._found.under, rules), [tables[at] for at in self._found.shards]
-        )
-        for parts in zip(*by_shard, strict=True):
+    def _count(self, portions: Sequence[Portion]) -> list[Copies]:
+        tables, counted = self._tally.tables_under(portion.rule for portion in portions), []
+        examined = [tables[at] for at in self._found.shards]
+        by_shard = self._workspace.workers.map(partial(self._found.under, portions), examined)
+        for portion, parts in zip(portions, zip(*by_shard, strict=True), strict=True):
             copies, tokens, squares = zip(*parts, strict=True)
             clusters, files, texts, lengths = np.concatenate(copies, axis=1)
             pairs = Pairs(clusters, files, texts, lengths, sum(tokens), sum(squares) / max(1, sum(tokens)))
-            counted.append(estimate(pairs, *self._samplings()))
+            own = [table.index for table in examined if table.shard.source in ("", portion.source)]
+            counted.append(estimate(pairs, *self._samplings(portion.source, own)))
         return counted
 
-    def count(self, rules: Sequence[Rule]) -> list[Copies]:
+    def count(self, portions: Sequence[Portion]) -> list[Copies]:
         """Near and substring deduplication leave none."""
-        counted = [rule for rule in rules if rule.dedup in ("none", "exact")]
+        counted = [portion for portion in portions if portion.rule.dedup in ("none", "exact")]
         count_all = cache(lambda: dict(zip(map(repr, counted), map(astuple, self._count(counted)), strict=True)))
 
-        def copies(rule: Rule) -> Copies:
-            key = digest(self._tally.key_of("copies", rule), self._scale.total_tokens)
-            return Copies(*self._workspace.cached(key, lambda: count_all()[repr(rule)]))
+        def copies(portion: Portion) -> Copies:
+            key = digest(self._tally.key_of("copies", portion), self._scale.of(portion.source).total_tokens)
+            return Copies(*self._workspace.cached(key, lambda: count_all()[repr(portion)]))
 
-        return [copies(rule) if rule in counted else Copies() for rule in rules]
+        return [copies(portion) if portion in counted else Copies() for portion in portions]

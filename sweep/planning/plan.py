@@ -21,11 +21,14 @@ from keepline.sweep.forecasting.outlook import Outlook, outlook
 from keepline.sweep.forecasting.search import first_seeds, first_trials
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget import Budget, best_split
-from keepline.sweep.method.ladder import DEFAULT_FLOPS, Ladder, choose_ladder, trials_wanted
+from keepline.sweep.method.ladder import Ladder, choose_ladder, trials_wanted
+from keepline.sweep.method.pace import Pace
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import Trial
+from keepline.sweep.planning.allowance import Machine, paced_ladder
 from keepline.sweep.planning.audit import Audit
-from keepline.sweep.planning.candidates import Candidates
+from keepline.sweep.planning.candidates import ANNEAL_SHARES, Candidates
+from keepline.sweep.planning.rewriting import open_rewrites, rewriter_version
 from keepline.sweep.planning.scale import Scale, measure_scale
 from keepline.sweep.planning.tally import Tally, score_corpus
 from keepline.sweep.study.basis import Basis
@@ -34,7 +37,6 @@ from keepline.sweep.study.records import Answers
 from keepline.sweep.study.store import Study
 from keepline.sweep.study.tabular import frame
 from keepline.trainers.shapes import GRID, Shape
-from keepline.workers import has_gpu
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,12 +52,14 @@ class Outline:
     first_trials: Sequence[Trial]
     likely_flops: float
     outlook: Outlook
-    device: str
+    pace: Pace
 
     def to_json(self, budget: Budget) -> dict[str, Any]:
         ladder = self.ladder
         return {
-            "device": self.device,
+            "device": "cpu" if self.pace.kind == "cpu" else "gpu",
+            "device_name": self.pace.name,
+            "likely_seconds": self.pace.seconds(self.likely_flops),
             "allowance": ladder.allowance,
             "likely_flops": self.likely_flops,
             "at_real_budget": ladder.is_real,
@@ -125,7 +129,10 @@ class Plan:
             "question": self.answers.now.question,
             "documents": self.documents,
             "budget": asdict(self.budget),
-            "arms": [arm.to_json() | {"best_split": self.best_split(arm)} for arm in self.all_arms],
+            "arms": [
+                arm.to_json() | {"best_split": self.best_split(arm), "sources": arm.sources_json(self.budget.tokens)}
+                for arm in self.all_arms
+            ],
             "records": self.counts,
             "files": len({shard.name for shard in corpus.shards}),
             "files_passed_over": list(corpus.listing.passed_over),
@@ -148,6 +155,12 @@ def _shapes(tokenizer: str | None) -> Sequence[Shape]:
 
 def _check_runnable(config: Config, arms: Sequence[Arm], budget: Budget) -> None:
     trainable = [arm for arm in arms if not arm.skipped]
+    for name, source in arms[0].sources.items():
+        if arms[0].plan.weights and source.epochs > config.sweep.max_epochs:
+            raise InputError(
+                f"its weight means {source.epochs:,.0f} epochs of {name} ({short(source.unique_tokens)} tokens). "
+                "Lower the weight, give the source's total_tokens if it is a sample, or raise sweep.max_epochs"
+            )
     if arms[0].epochs > config.sweep.max_epochs:
         raise InputError(
             f"the budget of {short(budget.tokens)} tokens means {arms[0].epochs:,.0f} epochs of the unfiltered corpus "
@@ -165,11 +178,20 @@ def _check_runnable(config: Config, arms: Sequence[Arm], budget: Budget) -> None
 
 def question_of(config: Config, evaluations: Sequence[Evaluation], ladder: Ladder) -> Question:
     suite = Suite(evaluations, weights_of(config.eval) if config.eval else {})
-    return Question(suite, ladder, config.budget.resolve(), config.trainer.objective, config.sweep.tolerance)
+    return Question(
+        suite,
+        ladder,
+        config.budget.resolve(),
+        config.trainer.objective,
+        config.sweep.tolerance,
+        branches=not config.trainer.is_custom,
+    )
 
 
 def _outline(
     config: Config,
+    workspace: Workspace,
+    machine: Machine,
     arms: Sequence[Arm],
     shapes: Sequence[Shape],
     evaluations: Sequence[Evaluation],
@@ -178,14 +200,21 @@ def _outline(
     budget, sweep, trainer = config.budget.resolve(), config.sweep, config.trainer
     _check_runnable(config, arms, budget)
     arms = [arm for arm in arms if not arm.skipped]
-    asked = config.ray.gpus_per_trial
-    device = "gpu" if (has_gpu() if asked is None else asked) else "cpu"
-    ladder = choose_ladder(
-        budget, len(arms), sweep, trainer.recipe, shapes, DEFAULT_FLOPS[device], trainer.params, trained
+    # A search by source adds one arm, and anneals cost about as much as one more, or each as much as one.
+    count = (
+        len(arms)
+        + bool(arms[0].plan.levels)
+        + bool(config.budget.anneal) * (len(ANNEAL_SHARES) if trainer.is_custom else 1)
     )
-    likely = min(ladder.allowance, trials_wanted(len(arms), sweep) * ladder.top.flops)
+    ladder, pace = paced_ladder(
+        config,
+        workspace,
+        machine,
+        lambda flops: choose_ladder(budget, count, sweep, trainer.recipe, shapes, flops, trainer.params, trained),
+    )
+    likely = ladder.allowance if sweep.hours else min(ladder.allowance, trials_wanted(count, sweep) * ladder.top.flops)
     first = first_trials(arms, ladder, first_seeds(sweep, trainer.is_custom))
-    return Outline(ladder, first, likely, outlook(arms, question_of(config, evaluations, ladder), sweep), device)
+    return Outline(ladder, first, likely, outlook(arms, question_of(config, evaluations, ladder), sweep), pace)
 
 
 def _pool_key(config: Config, tally: Tally, scale: Scale) -> str:
@@ -193,26 +222,44 @@ def _pool_key(config: Config, tally: Tally, scale: Scale) -> str:
     names = [one.label for one in (*config.filter.swept, *config.filter.before)]
     tables = sorted(table.scores[name].parts[-2:] for table in tally.scored.shard_tables for name in names)
     sides = [(one.higher_is_better, one.per_source, one.exempt, one.missing) for one in config.filter.swept]
-    return digest(tables, sides, repr(tally.base), scale.total_tokens, scale.unique_share)
+    key = digest(tables, sides, repr(tally.base), scale.total_tokens, scale.unique_share)
+    corpus, made = config.corpus, tally.rewrites
+    sources = {
+        name: (one.total_tokens, one.unique_share, corpus.sources[name].keep) for name, one in scale.sources.items()
+    }
+    rewrites = corpus.rewrites and (
+        made.scored.corpus.key if made and corpus.rewrites.path else rewriter_version(config)
+    )
+    mixture = sources, corpus.weights, rewrites, config.budget.anneal
+    return digest(key, mixture) if any(mixture) else key
 
 
-def make_plan(config: Config, study: Study, workspace: Workspace) -> tuple[Plan, Candidates]:
+def make_plan(config: Config, study: Study, workspace: Workspace, machine: Machine) -> tuple[Plan, Candidates]:
     """The plan, and what measures further arms for it."""
     evaluations = [load_evaluation(name, settings) for name, settings in config.eval.items()]
     tally = score_corpus(config, workspace, guarded := study.guarded(evaluations))
     scored, budget = tally.scored, config.budget.resolve()
+    tally.rewrites = open_rewrites(config, workspace, tally, guarded)
     candidates = Candidates(config, workspace, tally, scale := measure_scale(config, workspace, scored))
-    if (arms := candidates.initial())[0].skipped:
+    if not (arms := candidates.initial())[0].unique_tokens:
         raise InputError("filter.before leaves no text; loosen it")
+    if arms[0].skipped:
+        raise InputError(
+            f"even no filter {arms[0].skipped}: all of it is empty, in another source too, evaluation text or "
+            "removed by filter.before. Check its path and text_field, or leave it out"
+        )
     feeding = frozen_tokenizer(workspace, scored.corpus, config.trainer.tokenizer) if config.trainer.tokenizer else None
     shapes, basis = _shapes(feeding), Basis.of(config, _pool_key(config, tally, scale), evaluations, feeding)
     try:
-        outline, obstacle = _outline(config, arms, shapes, evaluations, study.state.rungs.get(basis.question, ())), None
+        outline, obstacle = (
+            _outline(config, workspace, machine, arms, shapes, evaluations, study.state.rungs.get(basis.question, ())),
+            None,
+        )
     except InputError as error:
         outline, obstacle = None, str(error)
     basis = replace(basis, top_rung=(outline.ladder.top.params, outline.ladder.top.tokens) if outline else (0, 0))
     answers = study.answers(Present(basis, config, Tally(config, workspace, scored.with_overlap()).yields))
-    counted = zip(answers.arms, candidates.measure({arm.id: arm.rule for arm in answers.arms}), strict=True)
+    counted = zip(answers.arms, candidates.measure_again(answers.arms), strict=True)
     recounts = {
         old.id: (old.unique_tokens, new.unique_tokens) for old, new in counted if old.unique_tokens != new.unique_tokens
     }

@@ -1,5 +1,6 @@
 """The questions that can be asked of a scored corpus without reading its text again."""
 
+import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,15 +11,16 @@ from keepline.files import digest, read_json, write_json
 from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup.duplicates import Preference, deduplicate
 from keepline.filtering.dedup.item_index import Guarded
+from keepline.filtering.rewrites import Rewrites
 from keepline.filtering.scored import ScoredCorpus
 from keepline.filtering.scorers.side_file import SideFile
 from keepline.filtering.study_tokenizers import frozen_tokenizer
 from keepline.filtering.tables.shard_table import ShardTable
 from keepline.filtering.tables.yields import Distribution, Yield, count_records, distributions, yields_by_shard
 from keepline.filtering.workspace import Workspace
-from keepline.rules import Bounds, Cut, Rule, Tier
+from keepline.rules import Bounds, Cut, Portion, Rule
 from keepline.sweep.config.settings import Config, ScoreSettings
-from keepline.sweep.config.thresholds import Threshold
+from keepline.sweep.config.thresholds import BySource, Threshold
 
 # The random filter of `sweep.control`, with a seed of its own so that it differs from a swept `random`.
 CONTROL = ScoreSettings.model_validate({"score": {"random": 1_000_003}, "name": "control"})
@@ -28,19 +30,46 @@ def _open_cut(settings: ScoreSettings) -> Cut:
     return Cut(settings.label, exempt=settings.exempt, keep_missing=settings.missing == "keep")
 
 
+def check_names(setting: str, names: Iterable[str], known: Sequence[str]) -> None:
+    if unknown := sorted(set(names) - set(known)):
+        near = difflib.get_close_matches(unknown[0].lower(), known, 1)
+        hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(known[:20])}"
+        raise InputError(f"{setting}: no source is called {unknown[0]!r}; {hint}")
+
+
+def _scores(threshold: Threshold, higher_is_better: bool) -> Bounds:
+    if threshold.start is not None:
+        return threshold.start, threshold.value
+    return (threshold.value, None) if higher_is_better else (None, threshold.value)
+
+
 def _bounds(distribution: Distribution, threshold: Threshold) -> Bounds:
+    if not threshold.is_share:
+        return _scores(threshold, distribution.sign < 0)
     loose = None if threshold.value == 1 else distribution.threshold(threshold.value)
     strict = None if threshold.start is None else distribution.threshold(threshold.start)
     return (strict, loose) if distribution.sign > 0 else (loose, strict)
 
 
 class Tally:
-    """Adds up a corpus's tables under the rules of one config. Each sum is cached."""
+    """Adds up a corpus's tables under the rules of one config. Each sum is cached.
+
+    `rewrites` are set once the corpus's own tables can say whose they are.
+    """
 
     def __init__(self, config: Config, workspace: Workspace, scored: ScoredCorpus) -> None:
         self._config, self._workspace, self.scored = config, workspace, scored
         self._distributions: dict[str, dict[str, Distribution]] = {}
         self._deduplicated: set[tuple[Path, str]] = set()
+        self.rewrites: Rewrites | None = None
+
+    @cached_property
+    def _of_rewrites(self) -> "Tally":
+        assert self.rewrites
+        return Tally(self._config, self._workspace, self.rewrites.scored)
+
+    def of(self, portion: Portion) -> "Tally":
+        return self._of_rewrites if portion.rewritten else self
 
     def _preference(self, rule: Rule) -> Preference:
         """Without a filter, the copies that stay are those of the main scorer's thresholds."""
@@ -90,33 +119,57 @@ class Tally:
             raise InputError(f"no document is left for {settings.label} to cut; loosen filter.before or filter.exempt")
         return found
 
+    @cached_property
+    def sources(self) -> list[str]:
+        return list(self.distribution(self._config.filter, Rule(dedup="none"), by_source=True))
+
+    def by_source(self, settings: ScoreSettings, base: Rule) -> dict[str, Distribution]:
+        """Each source's scores, best first by its own scorer."""
+        return {
+            name: self.distribution(self._config.filter_of(settings, name), base, by_source=True)[name]
+            for name in self.distribution(settings, base, by_source=True)
+        }
+
     def cut(self, settings: ScoreSettings, threshold: Threshold, base: Rule) -> Cut:
         """Turn a threshold into bounds. A share is a share of the tokens that `base` keeps."""
-        cut = _open_cut(settings)
-        if not threshold.is_share:
-            if settings.per_source:
-                raise InputError(
-                    "with per_source each source gets its own score, so give thresholds as shares, like 70%"
-                )
-            if threshold.start is not None:
-                return replace(cut, low=threshold.start, high=threshold.value)
-            return (
-                replace(cut, low=threshold.value) if settings.higher_is_better else replace(cut, high=threshold.value)
+        cut, config = _open_cut(settings), self._config
+        if isinstance(threshold, BySource):
+            check_names("by_source", dict(threshold.sources), list(config.corpus.sources) or self.sources)
+            scores, given = self.by_source(settings, base), dict(threshold.sources)
+            return replace(
+                cut,
+                by_source={
+                    name: _bounds(one, given[name]) for name, one in scores.items() if name in given and len(one.scores)
+                },
             )
+        per_source = settings.per_source or any(
+            config.filter_of(settings, name) is not settings for name in config.corpus.sources
+        )
+        if per_source and not threshold.is_share:
+            raise InputError(
+                "with per_source, or a source that has its own scorer, each source gets its own score; "
+                "so give thresholds as shares, like 70%, or as {by_source: ...}"
+            )
+        if not threshold.is_share:
+            low, high = _scores(threshold, settings.higher_is_better)
+            return replace(cut, low=low, high=high)
         low, high = _bounds(self.distribution(settings, base)[""], threshold)
-        sources = self.distribution(settings, base, by_source=True) if settings.per_source else {}
+        sources = self.by_source(settings, base) if per_source else {}
         own = {source: _bounds(one, threshold) for source, one in sources.items() if len(one.scores)}
         return replace(cut, low=low, high=high, by_source=own)
 
-    def key_of(self, question: str, rule: Rule) -> str:
-        return digest(question, self.scored.key, repr(rule), repr(self._preference(rule)))
+    def key_of(self, question: str, text: Portion | Rule) -> str:
+        portion = Portion.of(text)
+        return digest(question, self.scored.key, repr(portion), repr(self._preference(portion.rule)))
 
-    def yields(self, rules: Sequence[Rule], tier: Tier = Tier.KEPT) -> list[list[Yield]]:
-        """For each rule, its yield in each shard. Those that this study has not asked for before take one pass."""
-        files = [self._workspace.cache / "yields" / f"{self.key_of(tier.name, rule)}.json" for rule in rules]
-        if new := {file: rule for file, rule in zip(files, rules, strict=True) if not file.exists()}:
-            found = yields_by_shard(self.tables_under(new.values()), list(new.values()), self._workspace.workers, tier)
-            for file, parts in zip(new, found, strict=True):
+    def yields(self, texts: Sequence[Portion | Rule]) -> list[list[Yield]]:
+        """For each, its yield in each shard. Those that this study has not asked for before take one pass."""
+        files = [self._workspace.cache / "yields" / f"{self.key_of('yield', text)}.json" for text in texts]
+        if new := {file: Portion.of(text) for file, text in zip(files, texts, strict=True) if not file.exists()}:
+            tables = self.tables_under(portion.rule for portion in new.values())
+            for file, parts in zip(
+                new, yields_by_shard(tables, list(new.values()), self._workspace.workers), strict=True
+            ):
                 write_json(file, [list(vars(part).values()) for part in parts])
         return [[Yield(*part) for part in read_json(file)] for file in files]
 
@@ -129,7 +182,7 @@ class Tally:
 def _check(config: Config, tally: Tally) -> None:
     corpus, swept = config.corpus, config.filter
     counts = tally.counts(Rule(dedup="none"))
-    where = ", ".join(corpus.path)
+    where = ", ".join(corpus.locations)
     if not counts["usable"]:
         mend = "raise corpus.sample" if counts["unsampled"] else "check corpus.text_field"
         raise InputError(f"{where} gave no document with text in {corpus.text_field!r}; {mend}")
@@ -142,24 +195,35 @@ def _check(config: Config, tally: Tally) -> None:
             raise InputError(
                 f"no record in {where} has a score for {name!r}; `keepline init` lists the fields that hold numbers"
             )
-    for settings in (*swept.swept, *swept.before):
-        if settings.exempt:
-            sources = tally.distribution(settings, Rule(dedup="none"), by_source=True)
-            if unknown := set(settings.exempt) - set(sources):
-                raise InputError(
-                    f"filter.exempt: no source is called {min(unknown)!r}; there are {', '.join(list(sources)[:20])}"
-                )
+    for settings in (one for one in (*swept.swept, *swept.before) if one.exempt):
+        check_names("filter.exempt", settings.exempt, list(corpus.sources) or tally.sources)
+    for name, one in tally.by_source(swept, Rule(dedup="none")).items() if corpus.sources else ():
+        if not len(one.scores) and name not in swept.exempt and swept.missing == "drop":
+            raise InputError(
+                f"no record of the source {name} has a score for {swept.label!r}; "
+                f"give it a `score` of its own, or set filter.exempt: [{name}]"
+            )
 
 
 def score_corpus(config: Config, workspace: Workspace, guarded: Sequence[Guarded]) -> Tally:
-    settings = config.corpus
-    chosen = {one.label: one.score for one in (*config.filter.swept, *config.filter.before)}
-    sides = any(isinstance(one, SideFile) for one in chosen.values())
-    sample, leave_out = settings.sample or 1.0, config.evaluation_paths
-    corpus = Corpus.open(settings.reading, workspace, sample, settings.seed, leave_out, settings.downloads, sides)
+    pools, main = config.corpus.pools, config.filter
+    chosen = {one.label: one.score for one in (*main.swept, *main.before)}
+    own = {name: source.score for name, source in config.corpus.sources.items() if source.score}
+    sides = any(isinstance(one, SideFile) for one in (*chosen.values(), *own.values()))
+    leave_out, downloads = config.evaluation_paths, config.corpus.downloads // len(pools)
+    corpus = Corpus.joined(
+        {
+            name: Corpus.open(pool.reading, workspace, pool.sample or 1.0, pool.seed, leave_out, downloads, sides, name)
+            for name, pool in pools.items()
+        }
+    )
     tokenizer = frozen_tokenizer(workspace, corpus, config.tokenizer)
     if config.sweep.control:
         chosen.setdefault(CONTROL.label, CONTROL.score)
     scorers = {name: one.prepare(workspace, corpus, tokenizer) for name, one in chosen.items()}
-    _check(config, tally := Tally(config, workspace, ScoredCorpus.of(workspace, corpus, tokenizer, scorers, guarded)))
+    prepared = {
+        name: {main.label: one.prepare(workspace, corpus.sources[name], tokenizer)} for name, one in own.items()
+    }
+    tally = Tally(config, workspace, ScoredCorpus.of(workspace, corpus, tokenizer, scorers, guarded, prepared))
+    _check(config, tally)
     return tally

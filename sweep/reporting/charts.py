@@ -13,12 +13,12 @@ from platformdirs import user_cache_path
 from keepline.errors import printable
 from keepline.files import write_text
 from keepline.filtering.tables.yields import Distribution
-from keepline.quantities import flops, short
+from keepline.quantities import flops, percent, short
 from keepline.sweep.forecasting.budget_map import BudgetMap
 from keepline.sweep.forecasting.decision import Gain
 from keepline.sweep.forecasting.trajectory import Stage, Trajectory
 from keepline.sweep.method.arms import Arm
-from keepline.sweep.reporting.sentences import loss_text, relative_text
+from keepline.sweep.reporting.sentences import epochs_text, loss_text, relative_text
 from keepline.sweep.study.records import DecisionRecord, RaceRun
 
 Chart = dict[str, Any]
@@ -28,7 +28,7 @@ Row = Mapping[str, Any]
 # darkest blue are lightened, to show on a dark page too.
 PALETTE = ["#808080", "#1683C6", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#B5A500"]
 GREY = PALETTE[0]
-BINS = 60
+BINS, LABEL_CHARS = 60, 26
 TOKENS_AXIS = {"labelExpr": "replace(format(datum.value, '~s'), 'G', 'B')", "tickCount": 6}
 # The page's own colour for text, so that a chart follows its theme.
 INK = "currentColor"
@@ -64,7 +64,26 @@ def _number(field: str, title: str | None, **more: Any) -> Chart:
 
 
 def _arm_axis(names: Sequence[str]) -> Chart:
-    return {"field": "arm", "type": "nominal", "sort": list(names), "title": None}
+    """A long name is broken after each comma."""
+    lines: Chart = {
+        "labelExpr": f"length(datum.label) > {LABEL_CHARS} ? split(datum.label, ', ') : datum.label",
+        "labelBaseline": "middle",
+    }
+    lines["labelOffset"] = {
+        "expr": f"length(datum.value) > {LABEL_CHARS} ? -6.5 * (length(split(datum.value, ', ')) - 1) : 0"
+    }
+    return {
+        "field": "arm",
+        "type": "nominal",
+        "sort": list(names),
+        "title": None,
+        "axis": lines | {"labelLineHeight": 13},
+    }
+
+
+def _step(names: Sequence[str]) -> Chart:
+    """The height of a row for each of `names`."""
+    return {"step": max(30, *(13 * name.count(", ") + 22 for name in names if len(name) > LABEL_CHARS), 0)}
 
 
 def _by_arm(names: Sequence[str], legend: Sequence[str] = ()) -> Chart:
@@ -148,7 +167,7 @@ def yields(arms: Sequence[Arm]) -> Chart:
         "How much text each cut leaves",
         [{"mark": {"type": "point", "size": 90, "opacity": 1}, "encoding": encoding}],
         rows,
-        {"step": 28},
+        _step([arm.id for arm in arms]),
     )
 
 
@@ -166,8 +185,55 @@ def epochs(arms: Sequence[Arm]) -> Chart:
         "Passes over that text in the real run",
         layers,
         [{"arm": arm.id, "epochs": arm.epochs} for arm in arms],
-        {"step": 28},
+        _step([arm.id for arm in arms]),
     )
+
+
+def sampling_plan(arm: Arm, budget_tokens: int) -> Chart:
+    """A bar for each phase, as wide as it is long, and divided by what it draws."""
+    names, rows = list(dict.fromkeys(part.source for part in arm.parts)), []
+    for phase, (start, end) in enumerate(((0, 1 - arm.last_share), (1 - arm.last_share, 1))):
+        top = 0.0
+        for part in (part for part in arm.parts if part.phase == phase):
+            weight, source = part.share / (end - start), arm.sources[part.source]
+            whole = sum(
+                one.unique_tokens
+                for one in arm.parts
+                if one.source == part.source and not one.phase and not one.portion.rewritten
+            )
+            kept = percent(source.kept * part.unique_tokens / whole)
+            text = "" if part.portion.rewritten else f"{kept} of its text, "
+            said = f"{part.name}: {text}{epochs_text(part.epochs)} epochs"
+            rows.append(
+                {"from": start * budget_tokens, "to": end * budget_tokens, "top": top, "bottom": (top := top + weight)}
+                | {
+                    "source": part.source,
+                    "middle": top - weight / 2,
+                    "epochs": part.epochs / (end - start) / source.epochs,
+                }
+                | {"label": "" if weight < 0.045 else kept if phase else said, "at": (start + end) / 2 * budget_tokens}
+                | {"tip": f"{'anneal, ' * phase}{said}, {percent(weight)} of each batch"}
+            )
+    x = _number("from", "tokens of the real run", axis=TOKENS_AXIS | {"grid": False}, scale={"nice": False})
+    y = _number(
+        "top", "share of each batch", axis={"format": "%", "grid": False}, scale={"reverse": True, "domain": [0, 1]}
+    )
+    box = {"x": x, "x2": {"field": "to"}, "y": y, "y2": {"field": "bottom"}, **TIP}
+    box["color"] = {
+        "field": "source",
+        "type": "nominal",
+        "scale": {"domain": names, "range": PALETTE[1:]},
+        "legend": None,
+    }
+    box["fillOpacity"] = _number(
+        "epochs", None, scale={"type": "log", "domain": [0.3, 5], "range": [0.15, 0.7], "clamp": True}, legend=None
+    )
+    label = {"x": x | {"field": "at"}, "y": y | {"field": "middle"}, "text": {"field": "label"}, **TIP}
+    layers: list[Chart] = [
+        {"mark": {"type": "rect", "stroke": GREY, "strokeWidth": 1}, "encoding": box},
+        {"mark": {"type": "text", "fontSize": 11}, "encoding": label},
+    ]
+    return _chart("What the real run draws", layers, rows, 280)
 
 
 def forecast(path: Trajectory, names: Sequence[str]) -> Chart:
@@ -211,7 +277,7 @@ def gains(decision: DecisionRecord, names: Sequence[str]) -> Chart:
         {"mark": {"type": "rule", "size": 3}, "encoding": at | {"x": x | {"field": "low"}, "x2": {"field": "high"}}},
         {"mark": {"type": "point", "shape": "diamond", "size": 130, "filled": True, "opacity": 1}, "encoding": at},
     ]
-    return _chart("The forecast for each cut", layers, rows, {"step": 30})
+    return _chart("The forecast for each cut", layers, rows, _step(names))
 
 
 def results(decision: DecisionRecord, race: Sequence[RaceRun], names: Sequence[str]) -> Chart:
@@ -232,7 +298,7 @@ def results(decision: DecisionRecord, race: Sequence[RaceRun], names: Sequence[s
         | {"tip": f"{one.arm}, seed {one.seed}, {size} parameters: {one.score:.4f} {decision.unit}"}
         for one in race
     ]
-    return _chart("Each test model, and the mean of its cut", layers, rows, {"step": 32})
+    return _chart("Each test model, and the mean of its cut", layers, rows, _step(names))
 
 
 def budget_map(fitted: BudgetMap, budget_tokens: float, names: Sequence[str] = ()) -> Chart:

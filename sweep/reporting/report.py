@@ -18,7 +18,7 @@ from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget import DATA_DECAY, Budget
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting import charts, summary
-from keepline.sweep.reporting.sentences import epochs_text, loss_text
+from keepline.sweep.reporting.sentences import action, epochs_text, loss_text
 from keepline.sweep.study.records import DecisionRecord, Origin, RaceRun
 
 PACKAGES = ("keepline", "torch", "tokenizers", "gigatoken", "ray", "mlflow", "numpy", "pyarrow")
@@ -50,7 +50,13 @@ def _budgets(found: Findings) -> dict[str, Any]:
         "steps": sorted({own, *(BUDGETS_PER_POOL * found.arms[0].unique_tokens).tolist()}),
         "ranges": [[point.tokens, point.pick] for point in fitted.ranges()] if fitted else [],
         "unique": [arm.unique_tokens for arm in found.arms],
-        "copies": [arm.copies.pool for arm in found.arms],
+        "parts": [
+            [
+                [one.share, one.phase, one.unique_tokens, one.epochs, one.other_epochs, one.copies.pool]
+                for one in arm.drawn
+            ]
+            for arm in found.arms
+        ],
         "decay": DATA_DECAY,
     }
 
@@ -65,6 +71,8 @@ def draw(found: Findings, distributions: Mapping[str, Distribution] | None = Non
         ]
         drawn[f"scores-{number}"] = charts.score_distribution(name, distribution, own)
     drawn |= {"yields": charts.yields(arms), "epochs": charts.epochs(arms)}
+    if len((shown := next((arm for arm in arms if decision and arm.id == decision.id), arms[0])).parts) > 1:
+        drawn["plan"] = charts.sampling_plan(shown, found.budget.tokens)
     if decision and decision.trajectory:
         drawn["forecast"] = charts.forecast(decision.trajectory, names)
         drawn["gains"] = charts.gains(decision, names)
@@ -89,7 +97,7 @@ def _render(**values: Any) -> str:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, finalize=shown, trim_blocks=True
     )
-    environment.filters.update(short=short, percent=percent, epochs=epochs_text, loss=loss_text)
+    environment.filters.update(short=short, percent=percent, epochs=epochs_text, action=action, loss=loss_text)
     return environment.get_template("report.html.jinja").render(values)
 
 

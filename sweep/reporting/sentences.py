@@ -48,16 +48,19 @@ def named(arm: str) -> str:
     return arm.replace(NO_FILTER, "no filter")
 
 
+def action(arm: str) -> str:
+    if not arm.startswith(NO_FILTER):
+        return f"Keep {arm}"
+    return "Do not filter" + arm.removeprefix(NO_FILTER).replace(" dedup", ", with dedup").replace(
+        ", annealed", ", but anneal"
+    ).replace(", upsampled", ", but upsample")
+
+
 def _advice(pick: Arm, budget: Budget) -> str:
-    action = (
-        f"Keep {pick.id}"
-        if pick.rule.cut
-        else "Do not filter" + pick.id.removeprefix(NO_FILTER).replace(" dedup", ", with dedup")
-    )
     epochs = epochs_text(pick.epochs)
     copies = f"; with near-copies, a typical text comes up {repeats_text(pick)} times" * pick.has_copies
     return (
-        f"{action}. That leaves {percent(pick.share)} of the tokens ({short(pick.unique_tokens)}), "
+        f"{action(pick.id)}. That leaves {percent(pick.share)} of the tokens ({short(pick.unique_tokens)}), "
         f"or {epochs} epoch{'s' * (epochs != '1')} in a run of {short(budget.tokens)}{copies}."
     )
 
@@ -136,6 +139,23 @@ def about_outlook(outlook: Outlook) -> list[str]:
     return [f"{said}.", f"To bring a close call within {tolerance}, set sweep.flops to {flops(outlook.flops_needed)}."]
 
 
+def _extras(decision: Decision) -> list[str]:
+    """What came of each kind of plan that adds something to a flat cut."""
+    plan, said = decision.pick.plan, []
+    for extra, chosen, what, instead in (
+        ("upsample", bool(plan.bands), "drawing better text more often", "a flat cut"),
+        ("rewrite", plan.rewrites, "rewriting what the cut drops", "repeating or loosening it"),
+        ("anneal", bool(plan.anneal), "a stricter cut for the anneal", "the same text throughout"),
+    ):
+        if tried := [one for one in decision.arms if one.arm.plan.extra == extra]:
+            best = decision.pick if chosen else max(tried, key=lambda one: one.gain.value).arm
+            needs = f" It needs {short(best.rewritten_tokens)} tokens rewritten for the real run." * (
+                extra == "rewrite"
+            )
+            said.append(f"{what.capitalize()} {'clearly beat' if chosen else 'did not clearly beat'} {instead}.{needs}")
+    return said
+
+
 def _check(check: Check, unit: str) -> str:
     gain = gain_text(check.gain, unit)
     better, worse = (check.gain.low or 0) > 0, (check.gain.high or 0) < 0
@@ -182,4 +202,4 @@ def answer(decision: Decision, budget: Budget, files: Mapping[str, str]) -> list
 def remarks(decision: Decision) -> list[str]:
     checks = [_check(check, decision.unit) for check in decision.checks]
     diverged = [f"{decision.diverged} trials diverged and were left out."] * bool(decision.diverged)
-    return [*_passed_over(decision), *_suite(decision), *checks, *diverged, *decision.notes]
+    return [*_passed_over(decision), *_extras(decision), *_suite(decision), *checks, *diverged, *decision.notes]

@@ -1,11 +1,12 @@
 """A plan in plain words, for the terminal and the report."""
 
 from keepline.filtering.readers.shards import Listing
-from keepline.quantities import flops, percent, short
+from keepline.quantities import duration, flops, percent, short
 from keepline.sweep.config.settings import Config
 from keepline.sweep.forecasting.budget_map import Point
+from keepline.sweep.method.budget import SAFE_EPOCHS
 from keepline.sweep.planning.plan import Plan
-from keepline.sweep.reporting.sentences import about_outlook, named
+from keepline.sweep.reporting.sentences import about_outlook, epochs_text, named
 
 SET_ASIDE = {
     "empty": "empty",
@@ -31,6 +32,23 @@ def about_recounts(plan: Plan) -> list[str]:
     ] * bool(moved)
 
 
+def _overdrawn(plan: Plan) -> list[str]:
+    """The sources that a weight repeats too often, each under the loosest cut that does."""
+    said = {}
+    for arm in sorted((arm for arm in plan.all_arms if arm.plan.weights), key=lambda arm: arm.share):
+        for name, one in ((name, one) for name, one in arm.sources.items() if one.epochs > SAFE_EPOCHS):
+            weight, under = (
+                one.tokens / plan.budget.tokens,
+                f"under {arm.id}" if arm.rule.cut else "even with no filter",
+            )
+            said[name, arm.plan.weights[name]] = (
+                f"{name} is repeated too often: a weight of {percent(weight)} means {epochs_text(one.epochs)} epochs "
+                f"{under}. Text loses worth after about {SAFE_EPOCHS} epochs, which a weight of "
+                f"{percent(weight * SAFE_EPOCHS / one.epochs)} would give."
+            )
+    return list(said.values())
+
+
 def about_corpus(config: Config, plan: Plan) -> list[str]:
     counts, corpus, scale = plan.counts, plan.scored.corpus, plan.scale
     files = len({name for shard in corpus.shards for name in shard.names})
@@ -44,20 +62,21 @@ def about_corpus(config: Config, plan: Plan) -> list[str]:
         if missing := counts[f"unscored:{settings.label}"]:
             fate = "keeps them" if settings.missing == "keep" else "leaves them out (missing: keep would not)"
             said.append(f"{missing:,} documents have no {settings.label} score, and every cut on it {fate}.")
-    if scale.total_tokens:
+    for name, one in (sampled := {name: one for name, one in scale.pools.items() if one.total_tokens}).items():
         said.append(
-            f"U is scaled up from a sample of {short(sum(part.tokens for part in scale.raw))} tokens to a pool of "
-            f"{short(scale.total_tokens)}, {percent(scale.unique_share)} of it unique."
+            f"{f'For {name}, ' * bool(name)}U is scaled up from a sample of "
+            f"{short(sum(part.tokens for part in one.raw))} tokens to a pool of {short(one.total_tokens or 0)}, "
+            f"{percent(one.unique_share)} of it unique."
         )
-        if {"near", "substring"} & set(config.corpus.dedup):
-            said.append("A sample hides most near and partial duplicates, so U after removing them is an upper bound.")
+    if sampled and {"near", "substring"} & set(config.corpus.dedup):
+        said.append("A sample hides most near and partial duplicates, so U after removing them is an upper bound.")
     if any(arm.has_copies for arm in plan.all_arms if arm.unique_tokens):
         said.append("Near-copies add to the epochs: `repeats` is how often the real run would meet a typical text.")
     budget = plan.budget
     said.append(
         f"Budget: {short(budget.params)} parameters on {short(budget.tokens)} tokens, {flops(budget.flops)} FLOPs."
     )
-    return said + about_recounts(plan)
+    return said + _overdrawn(plan) + about_recounts(plan)
 
 
 def about_sweep(plan: Plan) -> list[str]:
@@ -71,11 +90,15 @@ def about_sweep(plan: Plan) -> list[str]:
     ]
     said.append(
         f"It then trains more only where that matters: up to about {flops(outline.likely_flops)} FLOPs in all, "
-        f"and never over {flops(ladder.allowance)} (sweep.flops, whose default here is for a {outline.device.upper()})."
+        f"and never over {flops(ladder.allowance)} (set by sweep.flops or sweep.hours)."
     )
+    pace = outline.pace
+    device = f"{pace.workers} {'CPU worker' if pace.kind == 'cpu' else pace.name}{'s' * (pace.workers > 1)}"
+    basis = "as timed here" if pace.measured else "at the built-in trainer's usual speed"
+    said.append(f"On {device}, that takes about {duration(pace.seconds(outline.likely_flops))}, {basis}.")
     share = outline.likely_flops / plan.budget.flops
     more = f"{share:,.1f} times the real run's compute; lower sweep.flops to spend less"
-    said.append(f"That is {more}." if share > 1 else f"That is {percent(share)} of the real run's compute.")
+    said.append(f"It is {more}." if share > 1 else f"It is {percent(share)} of the real run's compute.")
     neediest = max(outline.first_trials, key=lambda trial: trial.unique_tokens / trial.arm.sample_tokens)
     if neediest.unique_tokens > (held := neediest.arm.sample_tokens):
         said.append(

@@ -8,9 +8,11 @@ from rich.table import Table
 from rich.text import Text
 
 from keepline.errors import printable
+from keepline.filtering.writers.blend import PHASES
 from keepline.quantities import percent, short
 from keepline.sweep.forecasting.budget_map import BudgetMap
 from keepline.sweep.forecasting.decision import Decision
+from keepline.sweep.method.arms import Arm
 from keepline.sweep.planning.plan import Plan
 from keepline.sweep.reporting.sentences import epochs_text, relative_text, repeats_text
 
@@ -68,6 +70,23 @@ def show_plan(plan: Plan) -> None:
         ],
         rows,
     )
+
+
+def show_sources(title: str, arm: Arm) -> None:
+    """What one arm draws from each part of the corpus."""
+    if len(arm.parts) > 1:
+        phases = {phase: sum(part.share for part in arm.parts if part.phase == phase) for phase in (0, 1)}
+        rows = [
+            [
+                part.name,
+                PHASES[part.phase] * bool(arm.last_share),
+                percent(part.share / phases[part.phase]),
+                short(part.unique_tokens),
+                epochs_text(part.epochs),
+            ]
+            for part in arm.parts
+        ]
+        table([title, "phase", "weight", "unique tokens", "epochs"], rows)
 
 
 def show_decision(decision: Decision) -> None:

@@ -226,7 +226,7 @@ class Tracker:
             self._catch_up()
 
     def _log_lineage(self) -> None:
-        sets = [("corpus", self._plan.scored.corpus.key, self._config.corpus.path, "training")]
+        sets = [("corpus", self._plan.scored.corpus.key, tuple(self._config.corpus.locations), "training")]
         sets += [
             (one.name, one.key, self._config.eval[one.name].path or (), "eval")
             for one in self._evaluations

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -53,12 +53,20 @@ class Basis:
         with suppress(InputError):  # a plan needs no trainer, and `run` says that it is missing
             own = own_trainer(config)
         thresholds = [repr(one.thresholds) for one in config.filter.swept]
-        sweep = config.sweep.model_dump(mode="json", exclude={"search_again", "backtest_seeds"})
+        # Later settings show only where they are set, so that stored answers still hold.
+        sweep = config.sweep.model_dump(mode="json", exclude={"search_again", "backtest_seeds", "hours"})
+        sweep |= {
+            name: value
+            for name, value in (("hours", config.sweep.hours), ("upsample", config.filter.upsample))
+            if value
+        }
         return cls(
             pool=pool,
             budget=(budget.params, budget.tokens),
             target=target_of(config.eval, [one.key for one in evaluations]) + _joined(config) if evaluations else None,
-            trainer=digest(asdict(trainer.recipe), proxy_tokenizer and Path(proxy_tokenizer).name, own and own.version),
+            trainer=digest(
+                trainer.recipe.identity, proxy_tokenizer and Path(proxy_tokenizer).name, own and own.version
+            ),
             search=digest(thresholds, config.corpus.dedup, sweep, trainer.params, TRAINER_VERSION),
         )
 

@@ -38,7 +38,7 @@ def keep_draw(storage: Path, config: Config) -> None:
         {one.urls[0]: at for at, one in enumerate(pool)},
     )
     then: list[tuple[str, str, int]] = []
-    for location in dict.fromkeys(corpus.path):
+    for location in dict.fromkeys(corpus.locations):
         name, _, subset, split = hub.Address.of(location)
         stem, files = "-".join(filter(None, (name, subset, split))).replace("/", "-"), hub.files_of(location)
         commit = _commit_then(location, len(files), tables)

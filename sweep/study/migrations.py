@@ -99,7 +99,7 @@ def keep_classifiers(out: Path, storage: Path) -> None:
 
 def upgrade_storage(storage: Path, config: Config) -> list[str]:
     """Drop the tables and counts that format 1 could get wrong. They come back under the same names."""
-    if all(map(is_hub_dataset, config.corpus.path)):
+    if all(map(is_hub_dataset, config.corpus.locations)):
         keep_draw(storage, config)
     unigram = any(b'"Unigram"' in file.read_bytes() for file in storage.glob("tokenizers/*.json"))
     misread = config.corpus.skip_bad_records or any(

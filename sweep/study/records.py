@@ -1,7 +1,7 @@
 """What a finished sweep leaves in its study, as typed values."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -13,6 +13,7 @@ from keepline.sweep.forecasting.decision import EvalSummary, Gain
 from keepline.sweep.forecasting.trajectory import Trajectory
 from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.ladder import Rung
+from keepline.sweep.method.sampling import SamplingPlan
 from keepline.sweep.method.trials import DECIDING_ROLES, Trial
 from keepline.sweep.study.basis import DECISION, MAP, SEARCH, Basis
 
@@ -88,6 +89,7 @@ class DecisionRecord:
     tolerance: float | None = None
     safe_shares: tuple[float, float] | None = None
     trajectory: Trajectory | None = None
+    plan: SamplingPlan = field(default_factory=SamplingPlan)
 
 
 def decision_record(stored: Mapping[str, Any]) -> DecisionRecord:

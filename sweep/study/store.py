@@ -49,7 +49,7 @@ class Files(NamedTuple):
 
 
 # A folder that holds any of these and is not a study belongs to someone else.
-OWN_NAMES = (*map(str, Files()), "trials", "overlap", *CACHES)
+OWN_NAMES = (*map(str, Files()), "trials", "overlap", "rewrites", *CACHES)
 
 Value = TypeVar("Value")
 
@@ -206,7 +206,7 @@ def locked_study(config: Config) -> Iterator[Study]:
     out, storage = Path(config.out), config.storage_root
     for setting, location in (("out", config.out), ("storage", config.storage)):
         if location:
-            _check_free(setting, location, config.corpus.path)
+            _check_free(setting, location, config.corpus.locations)
     with ExitStack() as locks:
         for folder in dict.fromkeys((out, storage)):
             locks.enter_context(locked(folder, out))

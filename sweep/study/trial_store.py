@@ -24,7 +24,7 @@ class TrialRecord:
 
     @property
     def unique_tokens(self) -> int:
-        return sum(phase["unique_tokens"] for phase in self.determinants["phases"])
+        return round(sum(one["unique_tokens"] * (1 - one.get("seen_share", 0)) for one in self.determinants["phases"]))
 
 
 class StoredTrial:

@@ -45,7 +45,7 @@ def test_arms_are_matched_on_tokens_and_keep_the_real_runs_epochs(runnable, laun
     fed = {}
 
     def spy(job, feed):
-        fed[job.key] = (len(feed.read(0, 10**9)), sum(stream.unique_tokens for stream, _ in feed.phases))
+        fed[job.key] = (len(feed.read(0, feed.tokens)), sum(one.unique_tokens for one in job.phases[0]))
         return run(job, feed)
 
     run = worker.custom_trainer.run
@@ -95,17 +95,17 @@ def test_finished_trials_are_reused_and_a_change_redoes_what_depends_on_it(runna
 
 
 def test_failed_trials_leave_no_decision_and_the_rest_are_kept(runnable, launched, monkeypatch):
-    def flaky(job):
-        if job.seed == 1:
+    def flaky(jobs):
+        if jobs[0].seed == 1:
             raise MemoryError("out of memory")
-        run_job(job)
+        run_jobs(jobs)
 
-    run_job = worker.run_job
-    monkeypatch.setattr(worker, "run_job", flaky)
+    run_jobs = worker.run_jobs
+    monkeypatch.setattr(worker, "run_jobs", flaky)
     with pytest.raises(TrialsFailed, match="3 of 6 trials failed.*out of memory"):
         keepline.run(runnable)
     assert not Path(runnable["out"], "decision.json").exists()
-    monkeypatch.setattr(worker, "run_job", run_job)
+    monkeypatch.setattr(worker, "run_jobs", run_jobs)
     launched.clear()
     keepline.run(runnable)
     assert 0 not in {job.seed for job in launched}

@@ -9,6 +9,7 @@ from samples import TESTS, write_jsonl
 
 import keepline
 from keepline import InputError
+from keepline.devices import Device
 from keepline.filtering.text.encoders import Encoder
 from keepline.sweep.config.settings import EvalSettings
 from keepline.sweep.evaluations import sets as evaluations
@@ -101,7 +102,7 @@ def test_likelihoods_agree_with_transformers_on_a_public_model(shared, tmp_path)
         items = load(shared / "eval" / name).items[:4]
         encoder = Encoder(str(tmp_path / "t.json"))
         task = ChoiceTask([question_of(item, encoder) for item in items])
-        ours = score_choices(Wrapped(), task, Hardware(torch.device("cpu"), torch.float32, False))
+        ours = score_choices(Wrapped(), task, Hardware(Device(), torch.float32, False))
         logs = [[direct(item["context"], answer) for answer in item["answers"]] for item in items]
         bits = -sum(own[item["right"]] for own, item in zip(logs, items, strict=True)) / math.log(2)
         assert ours["bits_per_byte"] == pytest.approx(

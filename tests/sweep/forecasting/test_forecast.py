@@ -11,11 +11,14 @@ from simulation import BUDGET, arm_of, study
 from keepline.rules import Cut, Rule
 from keepline.sweep.forecasting.budget_map import map_of
 from keepline.sweep.forecasting.decision import decide
+from keepline.sweep.forecasting.forecast import Evidence, Forecast
 from keepline.sweep.forecasting.outlook import outlook
+from keepline.sweep.forecasting.posterior import Reading
 from keepline.sweep.forecasting.step import CALIBRATED, PUBLISHED_COST
 from keepline.sweep.method.budget import Budget
 from keepline.sweep.method.copies import Copies
 from keepline.sweep.method.ladder import Rung, SweepSettings
+from keepline.sweep.method.sampling import SamplingPlan, design
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import Result, trials_of
 from keepline.sweep.reporting.sentences import answer
@@ -193,3 +196,25 @@ def test_the_cited_cost_of_repetition_is_that_of_the_published_runs(shared):
     losses = runs.loss.groupby(runs.tokens / runs.unique_tokens).mean()
     assert list(PUBLISHED_COST) == pytest.approx(list(losses.index[1:]), rel=0.003)
     assert list(PUBLISHED_COST.values()) == pytest.approx(list(losses.iloc[1:] / losses.iloc[0] - 1), rel=0.01)
+
+
+def test_a_search_by_source_pools_its_plans_and_is_not_fooled_by_noise():
+    """One source's cut gains about a seed's noise, which no single plan could show."""
+    arms = [
+        replace(arm_of(1 - 0.01 * at), plan=SamplingPlan(levels=levels)) for at, levels in enumerate(design(["a", "b"]))
+    ]
+
+    def differs(gain, seed):
+        noise = np.random.default_rng(seed).normal(0, 0.004, (3, len(arms)))
+        readings = [
+            Reading(arm.id, (10**5, 10**6), 1.0, seed, 1 + own[at] - gain * (arm.plan.levels["a"] < 1))
+            for seed, own in enumerate(noise)
+            for at, arm in enumerate(arms)
+        ]
+        return [
+            Forecast(Evidence(own, readings), [], 6e11).arms_differ
+            for own in (arms, [replace(arm, plan=SamplingPlan()) for arm in arms])
+        ]
+
+    (pooled, apart), (by_luck, _) = (np.mean([differs(gain, seed) for seed in range(100)], 0) for gain in (0.006, 0))
+    assert pooled > apart + 0.1 and by_luck <= 0.05

@@ -8,7 +8,8 @@ import pytest
 from samples import read_jsonl, token_counts, write_jsonl, yields
 
 import keepline
-from keepline import workers
+from keepline import devices
+from keepline.devices import Device
 from keepline.filtering.readers import documents as documents_module
 from keepline.sweep.config.loading import load_config
 
@@ -208,11 +209,18 @@ def test_intervals_cover_when_the_pools_size_is_itself_estimated(config):
 
 
 @pytest.mark.parametrize(
-    ("probe", "asked", "device"), [("pass", "null", "gpu"), ("pass", 0, "cpu"), ("raise SystemExit(1)", "null", "cpu")]
+    ("found", "asked", "device"),
+    [("cuda", "null", "gpu"), ("cuda", 0, "cpu"), ("cpu", "null", "cpu"), ("cpu", 1, None)],
 )
-def test_a_sweep_is_sized_for_a_gpu_only_if_it_will_have_one(config, probe, asked, device, monkeypatch):
-    monkeypatch.setattr(workers, "GPU_DRIVERS", [config["corpus"]["path"]])
-    monkeypatch.setattr(workers, "GPU_PROBE", probe)
-    monkeypatch.setattr("keepline.sweep.planning.plan.has_gpu", workers.has_gpu.__wrapped__)
-    outline = keepline.plan(config, f"ray.gpus_per_trial={asked}").outline
-    assert (outline.device, outline.ladder.allowance > 1e15) == (device, device == "gpu")
+def test_a_sweep_is_sized_for_a_gpu_only_if_it_will_have_one(config, found, asked, device, monkeypatch):
+    monkeypatch.setattr("keepline.sweep.execution.ray_backend.probe", lambda: Device(found, "a card"))
+    written = keepline.plan(config, f"ray.gpus_per_trial={asked}").to_json()
+    if device:
+        assert (written["sweep"]["device"], written["sweep"]["allowance"] > 1e15) == (device, device == "gpu")
+    else:
+        assert "torch can use none" in written["obstacle"]
+
+
+def test_a_driver_without_a_usable_gpu_means_the_cpu(monkeypatch):
+    monkeypatch.setattr(devices, "DRIVERS", [__file__])
+    assert devices.probe.__wrapped__() == devices.usable()

@@ -20,7 +20,7 @@ def test_a_corpus_on_s3(config, s3, tmp_path):
 def test_tables_trials_and_tiers_on_s3(runnable, launched, untracked, s3, tmp_path):
     runnable |= {"trainer": {}, "budget": {"params": "37k", "tokens": "20k"}, "sweep": {"map": False, "seeds": 1}}
     runnable["sweep"]["confirm"], runnable["filter"]["thresholds"] = 1, ["65%"]
-    runnable["export"] = {"threshold": 2, "tokens": "megatron"}
+    runnable["export"] = {"threshold": 2, "tokens": "nanogpt"}
     expected = keepline.run(runnable).decision.to_json(), keepline.export(runnable).manifest
     stored = runnable | {"out": str(tmp_path / "small"), "storage": "s3://bucket/study"}
 

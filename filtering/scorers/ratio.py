@@ -18,7 +18,6 @@ from keepline.filtering.workspace import Workspace
 
 LONG_WORD = 30
 _IS_WORD = bytes(byte not in b" \t\n\r" for byte in range(256))
-_IS_UNUSUAL = bytes(byte not in PLAIN for byte in range(256))
 
 
 def _words(text: str, encoded: bytes, unusual: set[str]) -> tuple[bytes, np.ndarray, np.ndarray]:
@@ -46,8 +45,9 @@ class TokenizerCoverage:
         self._folds_space = self._count("a" + " \n" * 100 + "a") <= self._count("a a")
         byte_level = "ByteLevel" in str(encoder.spec["pre_tokenizer"]) and len(model["vocab"]) >= 256
         self.lossless = byte_level and encoder.spec["normalizer"] is None and self.unknown is None
-        every_letter = " ".join(f"{char} a{char} {char * LONG_WORD}" for char in PLAIN.decode())
-        self._spells_ascii = self.unknown not in encoder.reference.encode(every_letter).ids
+        tried = encoder.reference.encode_batch([f"{char} a{char} {char * LONG_WORD}" for char in PLAIN.decode()])
+        spelled = {byte for byte, found in zip(PLAIN, tried, strict=True) if self.unknown not in found.ids}
+        self._is_doubtful = bytes(byte not in spelled for byte in range(256))
         self._seen: set[str] = set()
         self._deleted: set[str] = set()
         self._try(set(PLAIN.decode()))
@@ -81,9 +81,9 @@ class TokenizerCoverage:
         Only `tokenizers` tells what a token covers, and it is slow, so it sees just the words that could hold one.
         """
         spaced, starts, ends = _words(text, encoded, set(unusual_characters(encoded)))
-        if self._spells_ascii and len(starts):
-            unusual = np.logical_or.reduceat(np.frombuffer(spaced.translate(_IS_UNUSUAL), bool), starts)
-            suspect = unusual | (ends - starts > LONG_WORD)
+        if len(starts):
+            doubtful = np.logical_or.reduceat(np.frombuffer(spaced.translate(self._is_doubtful), bool), starts)
+            suspect = doubtful | (ends - starts > LONG_WORD)
             starts, ends = starts[suspect], ends[suspect]
         words = b" ".join(spaced[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True))
         found = self._encoder.reference.encode(words.decode(), add_special_tokens=False)

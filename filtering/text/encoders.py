@@ -87,12 +87,16 @@ def _tokie(spec: dict[str, Any], reference: Tokenizer) -> Encode:
 
     def encode(texts: Sequence[str], encoded: Sequence[bytes]) -> Encoded:
         ids, lengths = fast.encode_batch_flat(list(texts), add_special_tokens=False)
-        return ids, lengths.astype(np.int64)
+        lengths = lengths.astype(np.int64)
+        # Under Unigram it gives the mark of a word's start for a text that holds no word.
+        blank = [at for at in np.flatnonzero(lengths == 1).tolist() if not reference.encode(texts[at])]
+        ids, lengths[blank] = np.delete(ids, (np.cumsum(lengths) - 1)[blank]), 0
+        return ids, lengths
 
     return encode
 
 
-FAST = {"BPE": _gigatoken, "WordPiece": _tokie}
+FAST = {"BPE": _gigatoken, "WordPiece": _tokie, "Unigram": _tokie}
 
 
 class Encoder:

@@ -1,4 +1,5 @@
 import base64
+import io
 import json
 import random
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import read_jsonl, scores_of, token_counts, write_jsonl
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 import keepline
 from keepline.filtering.scorers import ratio
@@ -22,11 +23,30 @@ KINDS = {
 }
 
 
-@pytest.fixture(scope="module", params=KINDS)
+def sentencepiece_rules(texts):
+    from sentencepiece import SentencePieceTrainer, sentencepiece_model_pb2
+
+    model = io.BytesIO()
+    SentencePieceTrainer.train(sentence_iterator=iter(texts[:20]), model_writer=model, model_type="char", minloglevel=2)
+    return sentencepiece_model_pb2.ModelProto.FromString(model.getvalue()).normalizer_spec.precompiled_charsmap
+
+
+def unigram(texts):
+    """Laid out as T5's and XLM-R's are."""
+    tokenizer = Tokenizer(models.Unigram())
+    tokenizer.normalizer = normalizers.Precompiled(sentencepiece_rules(texts))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    settings = {"vocab_size": 1500, "unk_token": "<unk>", "special_tokens": ["<unk>"], "show_progress": False}
+    tokenizer.train_from_iterator(texts[::4], trainers.UnigramTrainer(**settings))
+    return tokenizer
+
+
+@pytest.fixture(scope="module", params=[*KINDS, "unigram"])
 def fitted(request, documents, tmp_path_factory):
-    settings = tokenizer_files.TokenizerSettings(vocab_size=1500, **KINDS[request.param])
     path = str(tmp_path_factory.mktemp("fitted") / "tokenizer.json")
-    tokenizer_files.fit(settings, [one["text"] for one in documents] + list(encoders.CHECK_TEXTS) * 20).save(path)
+    texts = [one["text"] for one in documents] + list(encoders.CHECK_TEXTS) * 20
+    settings = tokenizer_files.TokenizerSettings(vocab_size=1500, **KINDS.get(request.param, {}))
+    (tokenizer_files.fit(settings, texts) if request.param in KINDS else unigram(texts)).save(path)
     return path
 
 

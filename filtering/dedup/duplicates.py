@@ -141,11 +141,6 @@ def _join_excisions(target: Path, parts: list[Path]) -> None:
     write_array(target, np.sort(np.concatenate(list(map(read_array, parts))), order=["row", "start"]))
 
 
-def _size(table: ShardTable) -> tuple[int, int]:
-    columns = TableColumns(table)
-    return len(columns), int(columns.get("chars").sum())
-
-
 def deduplicate(
     workspace: Workspace,
     shard_tables: Sequence[ShardTable],
@@ -156,19 +151,14 @@ def deduplicate(
 ) -> None:
     """Fill `folder` with the tables of one kind of deduplication. The other kinds build on the exact one."""
     workers, shards = workspace.workers, [table.shard for table in shard_tables]
-    records, chars = workspace.cached(
-        f"size-{folder.name}", lambda: np.sum(list(workers.map(_size, shard_tables)), 0).tolist()
-    )
-    find_repeats(partial(_exact_keys, preference), shard_tables, records, folder / "exact", workers)
+    find_repeats(partial(_exact_keys, preference), shard_tables, folder / "exact", workers)
     if kind == "exact":
         return
     shard_tables = [replace(table, duplicates={repr(_EXACT): folder}) for table in shard_tables]
     if kind == "near":
-        find_repeats(partial(_near_keys, preference), shard_tables, records * BANDS, folder / "near", workers, shards)
+        find_repeats(partial(_near_keys, preference), shard_tables, folder / "near", workers, shards)
         return
-    windows = find_repeats(
-        partial(_window_keys, preference), shard_tables, chars // 5, folder / "windows", workers, shards
-    )
+    windows = find_repeats(partial(_window_keys, preference), shard_tables, folder / "windows", workers, shards)
     tasks, excisions = (
         list(zip(shard_tables, windows, strict=True)),
         [{"cuts": folder / kind / path.name} for path in windows],

@@ -1,22 +1,30 @@
-"""Find repeated keys across shards, a hash partition at a time, so that no process holds the whole corpus."""
+"""Find repeated keys across shards. DuckDB does the shuffle, in bounded memory, and each file is read once."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from keepline.files import atomic, atomic_file, readable, reading_back, remove, write_array
+from keepline.files import atomic_file, readable, reading_back, remove, staged_folder, write_array
 from keepline.filtering.formats.base import Shard
 from keepline.filtering.readers.shard_splits import WHOLE, ShardSplit, call, fill
-from keepline.workers import Workers
+from keepline.workers import THREADS, Workers, cores
 
-PARTITION_ROWS = 2_000_000  # chosen: a process holds one partition in memory
+# Chosen: DuckDB gets so much memory for each thread, and this share of the keys' size. The rest goes to disk.
+THREAD_BYTES, SHARE_IN_MEMORY = 100_000_000, 0.025
+CHUNK_ROWS = 250_000
+
+_REPEATS = """
+    SELECT shard, place FROM entries WHERE key IN (SELECT key FROM entries GROUP BY key HAVING count(*) > 1)
+    QUALIFY row_number() OVER (PARTITION BY key, "check" ORDER BY tier, rank, tiebreak, shard, place) > 1
+    ORDER BY shard
+"""
 
 
 class Keyed(NamedTuple):
@@ -33,89 +41,91 @@ class Keyed(NamedTuple):
     place: NDArray[np.int64]
 
 
+_KEYED = pa.schema(zip(Keyed._fields, ("u8", "u8", "i1", "f8", "u8", "i8"), strict=True))
+_ENTRIES = _KEYED.append(pa.field("shard", "i4"))
+
 Emit = Callable[[Any, ShardSplit], Iterable[Keyed]]
 
 
-def _write_groups(path: Path, chunks: Iterable[tuple[np.ndarray, Sequence[np.ndarray]]], groups: int) -> None:
-    """An Arrow file in which batch `i` belongs to group `i % groups`, so that a reader can take its own alone."""
-    with atomic(path) as partial_path, pa.OSFile(str(partial_path), "wb") as file:
-        writer = None
-        for group, columns in chunks:
-            order = np.argsort(group.astype(np.uint16 if groups < 2**16 else np.uint32), kind="stable")
-            batch = pa.record_batch({str(index): column[order] for index, column in enumerate(columns)})
-            writer = writer or pa.ipc.new_file(file, batch.schema)
-            bounds = np.searchsorted(group[order], np.arange(groups + 1))
-            for start, stop in zip(bounds, bounds[1:], strict=False):
-                writer.write_batch(batch.slice(start, stop - start))
-        (writer or pa.ipc.new_file(file, pa.schema([]))).close()
+def _write(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
+    with atomic_file(path) as file, pa.ipc.new_file(file, _KEYED) as writer:
+        for batch in batches:
+            writer.write_table(pa.Table.from_batches([batch]), CHUNK_ROWS)
 
 
-def _read_group(path: Path, group: int, groups: int) -> list[list[np.ndarray]]:
+def _read(path: Path) -> Iterator[pa.RecordBatch]:
     with reading_back(path), pa.ipc.open_file(readable(path)) as reader:
-        batches = [reader.get_batch(index) for index in range(group, reader.num_record_batches, groups)]
-    return [[column.to_numpy() for column in batch.columns] for batch in batches]
+        yield from map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _scatter(emit: Emit, partitions: int, item: Any, shard_split: ShardSplit, targets: dict[str, Path]) -> None:
-    _write_groups(
-        targets["keys"], ((one.key % np.uint64(partitions), one) for one in emit(item, shard_split)), partitions
-    )
+def _write_keys(emit: Emit, item: Any, shard_split: ShardSplit, targets: dict[str, Path]) -> None:
+    _write(targets["keys"], (pa.record_batch(list(one), _KEYED) for one in emit(item, shard_split)))
 
 
 def _join(target: Path, parts: list[Path]) -> None:
-    readers = [pa.ipc.open_file(readable(part)) for part in parts]
-    schema = max((reader.schema for reader in readers), key=len)
-    with atomic_file(target) as file, pa.ipc.new_file(file, schema) as writer:
-        for reader in readers:
-            for index in range(reader.num_record_batches):
-                writer.write_batch(reader.get_batch(index))
+    _write(target, chain.from_iterable(map(_read, parts)))
 
 
-def _resolve(folder: Path, shards: int, partitions: int, partition: int) -> None:
-    if (target := folder / f"repeats-{partition}.arrow").exists():
-        return
-    parts = [
-        [*columns, np.full(len(columns[0]), shard)]
-        for shard in range(shards)
-        for columns in _read_group(folder / f"keys-{shard}.arrow", partition, partitions)
-    ]
-    found = []
-    if parts:
-        key, check, tier, rank, tiebreak, place, shard_of = map(np.concatenate, zip(*parts, strict=True))
-        ordered = np.sort(key)
-        shared = np.flatnonzero(pc.is_in(key, pa.array(ordered[1:][ordered[1:] == ordered[:-1]])))
-        order = shared[np.lexsort([column[shared] for column in (place, shard_of, tiebreak, rank, tier, check, key)])]
-        repeats = order[1:][(key[order[1:]] == key[order[:-1]]) & (check[order[1:]] == check[order[:-1]])]
-        found.append((shard_of[repeats], [place[repeats]]))
-    _write_groups(target, found, shards)
+def _chunks(files: Sequence[Path]) -> Iterator[pa.Table]:
+    """Small files are taken together, since each statement has a fixed cost."""
+    held, rows = [], 0
+    for shard, file in enumerate(files):
+        for batch in _read(file):
+            held.append(batch.append_column("shard", pa.array(np.full(len(batch), shard, np.int32))))
+            if (rows := rows + len(batch)) >= CHUNK_ROWS:
+                yield pa.Table.from_batches(held).combine_chunks()
+                held, rows = [], 0
+    yield pa.Table.from_batches(held, _ENTRIES).combine_chunks()
 
 
-def _gather(folder: Path, shards: int, partitions: int, task: tuple[int, Path]) -> None:
-    shard, target = task
-    files = (folder / f"repeats-{partition}.arrow" for partition in range(partitions))
-    places = [columns[0] for file in files for columns in _read_group(file, shard, shards)]
-    write_array(target, np.unique(np.concatenate([np.empty(0, np.int64), *places])))
+def _by_shard(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, np.ndarray]]:
+    for batch in batches:
+        shards, starts = np.unique(batch["shard"].to_numpy(), return_index=True)
+        yield from zip(shards.tolist(), np.split(batch["place"].to_numpy(), starts[1:]), strict=True)
+
+
+def _resolve(files: Sequence[Path], targets: Sequence[Path]) -> None:
+    import duckdb
+
+    threads, without = min(THREADS, cores()), set(targets)
+    memory = threads * THREAD_BYTES + round(SHARE_IN_MEMORY * sum(file.stat().st_size for file in files))
+    settings: dict[str, Any] = {"threads": threads, "memory_limit": f"{memory}B"}
+    settings |= {"preserve_insertion_order": False, "autoinstall_known_extensions": False}
+    try:
+        with (
+            staged_folder(files[0].parent) as scratch,
+            duckdb.connect(config=settings | {"temp_directory": str(scratch / "spilled")}) as connection,
+            connection.cursor() as database,  # unlike the connection, it draws no progress bar in a notebook
+        ):
+            database.from_arrow(_ENTRIES.empty_table()).create("entries")
+            for chunk in _chunks(files):
+                database.from_arrow(chunk).insert_into("entries")
+            found = database.sql(_REPEATS).to_arrow_reader(CHUNK_ROWS)
+            for shard, parts in groupby(_by_shard(found), itemgetter(0)):
+                write_array(targets[shard], np.unique(np.concatenate([places for _, places in parts])))
+                without.remove(targets[shard])
+    except duckdb.OperationalError as error:
+        raise OSError(f"deduplication stopped: {str(error).splitlines()[0]}") from None
+    for target in without:
+        write_array(target, np.empty(0, np.int64))
 
 
 def find_repeats(
-    emit: Emit, items: Sequence[Any], entries: int, folder: Path, workers: Workers, shards: Sequence[Shard] = ()
+    emit: Emit, items: Sequence[Any], folder: Path, workers: Workers, shards: Sequence[Shard] = ()
 ) -> list[Path]:
     """For each item, a file of the sorted places of its repeats.
 
-    `entries` is about how many keys there are. `shards` are the items' files, if `emit` reads their text.
+    `shards` are the items' files, if `emit` reads their text.
     """
     targets = [folder / f"{index}.npy" for index in range(len(items))]
     if not all(target.exists() for target in targets):
-        partitions = max(1, math.ceil(entries / PARTITION_ROWS))
-        scratch, scatter = folder / f"partitions-{partitions}", partial(_scatter, emit, partitions)
-        keys = [{"keys": scratch / f"keys-{index}.arrow"} for index in range(len(items))]
+        files, write = [folder / "keys" / f"{index}.arrow" for index in range(len(items))], partial(_write_keys, emit)
+        keys = [{"keys": file} for file in files]
         if shards:
-            fill(workers, scatter, _join, shards, items, keys)
+            fill(workers, write, _join, shards, items, keys)
         else:
             tasks = [(item, WHOLE, one) for item, one in zip(items, keys, strict=True) if not one["keys"].exists()]
-            list(workers.map(partial(call, scatter), tasks))
-        # As a scan, so that a process holds one partition at a time.
-        list(workers.scan(partial(_resolve, scratch, len(items), partitions), range(partitions), entries))
-        list(workers.map(partial(_gather, scratch, len(items), partitions), list(enumerate(targets))))
-        remove(scratch)
+            list(workers.map(partial(call, write), tasks))
+        list(workers.map(partial(_resolve, files), [targets]))
+        remove(folder / "keys")
     return targets

@@ -31,8 +31,10 @@ def test_unspaced_scripts_split_by_character_and_long_words_differ_to_their_end(
     assert len(set(split_words(["a" * 40 + "b " + "a" * 40 + "c " + "a" * 41]).hashes)) == 3
 
 
-def test_repeats_across_partitions_match_a_dictionary(tmp_path, monkeypatch):
-    monkeypatch.setattr(repeats, "PARTITION_ROWS", 100)
+def test_repeats_match_a_dictionary_and_each_file_is_read_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(repeats, "CHUNK_ROWS", 100)
+    read = []
+    monkeypatch.setattr(repeats, "readable", lambda path: read.append(path) or path)
     generator = np.random.default_rng(0)
     shards = [
         (generator.integers(400, size=size).astype(np.uint64), generator.random(size)) for size in (300, 0, 500, 1)
@@ -43,7 +45,8 @@ def test_repeats_across_partitions_match_a_dictionary(tmp_path, monkeypatch):
             keys = shard[0][part]
             yield repeats.Keyed(keys, keys, np.zeros(len(part), np.int8), shard[1][part], keys, part)
 
-    files = repeats.find_repeats(emit, shards, 801, tmp_path, LocalWorkers())
+    files = repeats.find_repeats(emit, shards, tmp_path, LocalWorkers())
+    assert len(read) == len(set(read)) == len(shards)
     best = {}
     for keys, ranks in shards:
         for key, rank in zip(keys, ranks, strict=True):

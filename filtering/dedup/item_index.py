@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keepline.filtering.tables.shard_table import is_enough
-from keepline.filtering.text.ngrams import Hashes, Positions, Words, matching_words
+from keepline.filtering.text.ngrams import Hashes, Positions, Words, words_in_pieces
 
 # Cited: GPT-3 matched 13 words in a row, and 8 for short items.
 LONG, SHORT = 13, 8
@@ -61,15 +61,22 @@ class ItemIndex:
 
     @classmethod
     def of(cls, guarded: Guarded) -> "ItemIndex":
-        words = matching_words([*guarded.items, *guarded.parts])
-        (hashes, items), lengths = item_runs(words), words.lengths
-        # Half of an item, but more of a short one, where a stock phrase alone would be half.
-        most = np.maximum(lengths / 2, np.minimum(0.8 * lengths, LONG))
-        share = np.where(lengths < SHORT, 1, (most - SHORT + 1) / np.maximum(1, lengths - SHORT + 1))
-        needs = np.maximum(1, share * np.bincount(items, minlength=len(lengths)))
-        needs[len(guarded.items) :] = np.inf
-        order = np.argsort(hashes)
-        return cls(hashes[order], items[order], needs, lengths)
+        """Each piece of a very long item is an item."""
+        found, count = [], 0
+        for owners, words in words_in_pieces([*guarded.items, *guarded.parts]):
+            (hashes, items), lengths = item_runs(words), words.lengths
+            # Half of an item, but more of a short one, where a stock phrase alone would be half.
+            most = np.maximum(lengths / 2, np.minimum(0.8 * lengths, LONG))
+            share = np.where(lengths < SHORT, 1, (most - SHORT + 1) / np.maximum(1, lengths - SHORT + 1))
+            needs = np.maximum(1, share * np.bincount(items, minlength=len(lengths)))
+            needs[owners >= len(guarded.items)] = np.inf
+            found.append((hashes, (count + items).astype(np.int32), needs, lengths))
+            count += len(lengths)
+        hashes, items, needs, lengths = map(np.concatenate, zip(*found, strict=True))
+        del found
+        items = items[np.argsort(hashes)]
+        hashes.sort()
+        return cls(hashes, items, needs, lengths)
 
     @cached_property
     def _sieve(self) -> NDArray[np.bool_]:
@@ -80,24 +87,21 @@ class ItemIndex:
         return sieve
 
     @cached_property
-    def _owners(self) -> Any:
-        """How often each item has each hash, in the row at which that hash first stands."""
-        from scipy import sparse
-
-        cells = np.searchsorted(self.hashes, self.hashes), self.items
-        return sparse.csr_array((np.ones(len(self.items)), cells), (len(self.hashes), len(self.needs)))
-
-    @cached_property
-    def _suffices(self) -> NDArray[np.bool_]:
-        """Whether a hash is a run of 8 words in an item too short for one of 13."""
-        lengths = self.lengths[self.items]
-        return np.isin(self.hashes, self.hashes[(lengths >= SHORT) & (lengths < LONG)])
+    def _sufficient(self) -> Hashes:
+        """The runs of 8 words in items too short for one of 13."""
+        return self.hashes[((self.lengths >= SHORT) & (self.lengths < LONG))[self.items]]
 
     def _holders(self, documents: Positions, places: Positions, count: int) -> Positions:
+        """The documents that have most of an item. `places` are the first rows of the hashes that they have."""
         from scipy import sparse
 
-        present = sparse.csr_array((np.ones(len(places), bool), (documents, places)), (count, len(self.hashes)))
-        shared = (present @ self._owners).tocoo()
+        firsts, columns = np.unique(places, return_inverse=True)
+        sizes = np.searchsorted(self.hashes, self.hashes[firsts], side="right") - firsts
+        bounds = np.concatenate([[0], np.cumsum(sizes)])
+        items = self.items[np.arange(bounds[-1]) + np.repeat(firsts - bounds[:-1], sizes)]
+        owners = sparse.csr_array((np.ones(len(items)), items, bounds), (len(firsts), len(self.needs)))
+        present = sparse.csr_array((np.ones(len(places), bool), (documents, columns)), (count, len(firsts)))
+        shared = (present @ owners).tocoo()
         return np.asarray(shared.row[shared.data >= self.needs[shared.col]])
 
     def shared_with(self, words: Words) -> Shared | None:
@@ -112,7 +116,8 @@ class ItemIndex:
         first = first[hits]
         documents = words.documents[first]
         # Six runs of 8 words in a row are a run of 13.
-        weights = np.where(self._suffices[places], 1, words.shares[first] / (LONG - SHORT + 1)) * (hits < len(runs[0]))
+        suffices = np.isin(queries[hits], self._sufficient)
+        weights = np.where(suffices, 1, words.shares[first] / (LONG - SHORT + 1)) * (hits < len(runs[0]))
         stretch = np.cumsum(np.diff(first, prepend=-2) != 1)
         held = np.isin(documents, self._holders(documents, places, len(words.counts)))
         counted = held | is_enough(np.bincount(stretch, weights))[stretch]

@@ -4,7 +4,7 @@ A document overlaps if it holds most of an item, or shares a long run of words w
 documents have too is boilerplate, such as a notice about cookies, and does not count.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from keepline.filtering.readers.settings import ReaderSettings
 from keepline.filtering.readers.shard_splits import ShardSplit, fill
 from keepline.filtering.tables.scoring import content_hashes
 from keepline.filtering.tables.shard_table import Overlap
-from keepline.filtering.text.ngrams import Hashes, Words, matching_words
+from keepline.filtering.text.ngrams import Hashes, words_in_pieces
 from keepline.filtering.workspace import Workspace
 
 # Measured on web pages: at 3, most runs that are passed over are the menus and notices of one site.
@@ -36,28 +36,29 @@ def _join(target: Path, parts: list[Path]) -> None:
     write_array(target, np.concatenate(list(map(read_array, parts))))
 
 
-def _matches(batch: Batch, words: Words, beside: Path) -> np.ndarray:
-    """With the evaluation whose index lies `beside` a file."""
-    if not (shared := _index(beside.with_name("index.npz")).shared_with(words)):
-        return np.empty(0, _MATCH)
-    texts = content_hashes(batch.encoded)[0][shared.documents]
-    return np.rec.fromarrays([batch.start + shared.documents, texts, *shared[1:]], _MATCH)
+def _matches(batch: Batch, files: Iterable[Path]) -> Iterator[tuple[Path, np.ndarray]]:
+    """With each evaluation whose index lies beside one of `files`."""
+    hashes = content_hashes(batch.encoded)[0]
+    for owners, words in words_in_pieces(batch.texts):
+        for file in files:
+            if shared := _index(file.with_name("index.npz")).shared_with(words):
+                rows = owners[shared.documents]
+                yield file, np.rec.fromarrays([batch.start + rows, hashes[rows], *shared[1:]], _MATCH)
 
 
 def overlapping(batch: Batch, overlaps: Iterable[Overlap]) -> list[int]:
     """The rows of a batch from elsewhere that overlap, where boilerplate is what the corpus of `overlaps` showed."""
-    words = matching_words(batch.texts)
-    return [row for one in overlaps for row in one.counted(_matches(batch, words, one.matches))["row"].tolist()]
+    by_file = {one.matches: one for one in overlaps}
+    return [row for file, found in _matches(batch, by_file) for row in by_file[file].counted(found)["row"].tolist()]
 
 
 def _scan(reading: ReaderSettings, shard: Shard, shard_split: ShardSplit, targets: dict[str, Path]) -> None:
-    found = {key: [np.empty(0, _MATCH)] for key in targets}
+    found = {target: [np.empty(0, _MATCH)] for target in targets.values()}
     for batch in read_documents(shard, reading, (), shard_split):
-        words = matching_words(batch.texts)
-        for key, target in targets.items():
-            found[key].append(_matches(batch, words, target))
-    for key, target in targets.items():
-        write_array(target, np.concatenate(found[key]))
+        for target, matches in _matches(batch, found):
+            found[target].append(matches)
+    for target, parts in found.items():
+        write_array(target, np.concatenate(parts))
 
 
 def _find_boilerplate(task: tuple[Path, Sequence[Path]]) -> None:
@@ -98,5 +99,5 @@ def seen_texts(
     for overlaps in shards:
         found, gone = overlaps[key].counted(), [one.rows() for name, one in overlaps.items() if name in removed]
         runs = np.union1d(runs, found["run"][~np.isin(found["row"], np.concatenate([[], *gone]))])
-    hashes, owners = item_runs(matching_words(texts))
-    return set(owners[np.isin(hashes, runs)].tolist())
+    pieces = ((owners, *item_runs(words)) for owners, words in words_in_pieces(texts))
+    return {at for owners, hashes, items in pieces for at in owners[items[np.isin(hashes, runs)]].tolist()}

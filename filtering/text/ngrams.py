@@ -1,7 +1,7 @@
 """Hashes of words and runs of words, for whole batches at once. Overlap, MinHash and substrings all use them."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 Hashes = NDArray[np.uint64]
 Positions = NDArray[np.int64]
+
+# Chosen: hashing takes some 30 bytes of memory a character, so a longer text is taken in pieces that overlap.
+PIECE_CHARS, OVERLAP_CHARS = 2_000_000, 20_000
 
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _SPACE = np.zeros(256, bool)
@@ -164,6 +167,20 @@ def matching_words(texts: Sequence[str], exact: bool = False) -> Words:
     return _split(texts if exact else [unicodedata.normalize("NFKC", text) for text in texts], exact, _UNSPACED)
 
 
+def words_in_pieces(texts: Sequence[str]) -> Iterator[tuple[Positions, Words]]:
+    """`matching_words` in bounded memory: of some pieces at a time, with the index of the text that each is from."""
+    owners, pieces, size = list[int](), list[str](), 0
+    for index, text in enumerate(texts):
+        for start in range(0, max(1, len(text) - OVERLAP_CHARS), PIECE_CHARS):
+            if size >= PIECE_CHARS:
+                yield np.array(owners, np.int64), matching_words(pieces)
+                owners, pieces, size = [], [], 0
+            owners.append(index)
+            pieces.append(text[start : start + PIECE_CHARS + OVERLAP_CHARS])
+            size += len(pieces[-1])
+    yield np.array(owners, np.int64), matching_words(pieces)
+
+
 def shingles(words: Words, n: int = 5) -> tuple[Hashes, Positions]:
     """Each document's runs of `n` words end to end, and the offset at which each document's start.
 
@@ -176,9 +193,9 @@ def shingles(words: Words, n: int = 5) -> tuple[Hashes, Positions]:
 def byte_shingles(encoded: Sequence[bytes]) -> tuple[Hashes, Positions]:
     """As `shingles`, at a sixth of the cost: the 24 bytes from each space, or letter of a script without spaces.
 
-    Case and punctuation count here, as they do to a tokenizer.
+    Case and punctuation count here, as they do to a tokenizer. A very long document's first piece stands for it.
     """
-    padding = b"!" * 24
+    padding, encoded = b"!" * 24, [one[:PIECE_CHARS] for one in encoded]
     buffer = padding.join([*encoded, b""])
     data = np.frombuffer(buffer, np.uint8)
     eights = np.ndarray(max(0, len(buffer) - 7), "<u8", buffer, strides=(1,))

@@ -110,11 +110,7 @@ class Study:
 
     def guarded(self, evaluations: Sequence[Evaluation]) -> list[Guarded]:
         """The text to keep out: that of `evaluations`, and of any that the study has trained against."""
-        sets = {
-            digest(guarded_of(one.items, one.documents)): guarded_of(one.items, one.documents)
-            for one in evaluations
-            if one.items
-        }
+        sets = {digest(own): own for own in (guarded_of(one.items, one.documents) for one in evaluations if one.items)}
         for key in self.state.guarded:
             if key not in sets and (file := self.storage / "overlap" / f"{key}.json").exists():
                 sets[key] = _typed(Guarded, file)

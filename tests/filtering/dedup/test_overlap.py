@@ -6,6 +6,7 @@ from samples import ids_by_tier, read_jsonl, write_jsonl
 
 import keepline
 from keepline import InputError
+from keepline.filtering.text import ngrams
 
 NOTICE = "This site stores small files on your device so that we can remember your settings between visits."
 
@@ -105,3 +106,18 @@ def test_what_a_study_trained_against_stays_out_of_its_export(runnable, launched
         export = keepline.export(runnable, *changes)
         assert "leak" in ids_by_tier(export)["overlap"]
     assert export.manifest["tiers"]["kept"]["tokens"] == outcome.plan.all_arms[0].unique_tokens
+
+
+def test_text_is_found_anywhere_in_a_document_that_is_taken_in_pieces(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(ngrams, "PIECE_CHARS", 500)
+    monkeypatch.setattr(ngrams, "OVERLAP_CHARS", 200)
+    generator = random.Random(0)
+
+    def words(count):
+        return " ".join(f"w{generator.getrandbits(24)}" for _ in range(count))
+
+    items = [words(14) for _ in range(60)]
+    texts = [f"{words(2 * at)} {item} {words(50)}" for at, item in enumerate(items)] + [words(300), words(3)]
+    config["corpus"] = {"path": str(write_jsonl(tmp_path / "long.jsonl", [{"text": text} for text in texts]))}
+    config["eval"] = {"held": str(write_jsonl(tmp_path / "held.jsonl", [{"text": " . ".join(items)}]))}
+    assert keepline.plan(config).counts["overlap"] == len(items)

@@ -1,6 +1,7 @@
 """Write chosen records of a shard in the shard's own format, as they were stored."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +17,8 @@ from keepline.filtering.records.pieces import encodable, mapped
 from keepline.filtering.tables.shard_table import without
 
 ROW_GROUP_BYTES = 64_000_000
+
+Excisions = Mapping[int, Sequence[tuple[int, int]]]
 
 
 def _cut(text: Any, excisions: Sequence[tuple[int, int]]) -> Any:
@@ -39,12 +42,15 @@ class TierFiles:
         self._folder, self._shard, self._text_field, self._stack = folder, shard, text_field, ExitStack()
         self._open: dict[str, Any] = {}
         self._pending: dict[str, list[pa.RecordBatch]] = {}
+        self._thread = ThreadPoolExecutor(1)
+        self._writing = self._thread.submit(lambda: None)
 
     def __enter__(self) -> "TierFiles":
         return self
 
     def __exit__(self, *error: object) -> None:
-        with self._stack:
+        with self._stack, self._thread:
+            self._writing.result()
             for name in self._pending:
                 self._flush(name)
 
@@ -107,10 +113,20 @@ class TierFiles:
             raise InputError(f"text cannot be cut out of a {self._shard.kind} file; choose another corpus.dedup")
         return as_stored(block.edit(from_stored(block.raw[at]), old, new))
 
-    def write(
-        self, tier: str, block: Block, indices: list[int], excisions: Mapping[int, Sequence[tuple[int, int]]]
-    ) -> None:
-        """Append records of `block` to a tier. Those in `excisions` lose these byte ranges of their text."""
+    def write(self, block: Block, tiers: Mapping[str, list[int]], excisions: Excisions) -> None:
+        """Append records of `block` to their tiers. Those in `excisions` lose these byte ranges of their text.
+
+        A second thread compresses them while the caller reads on.
+        """
+
+        def write_all() -> None:
+            for tier, indices in tiers.items():
+                self._write_tier(tier, block, indices, excisions)
+
+        self._writing.result()
+        self._writing = self._thread.submit(write_all)
+
+    def _write_tier(self, tier: str, block: Block, indices: list[int], excisions: Excisions) -> None:
         name, field = f"{tier}/{self._shard.name}", self._text_field
         records: Any = block.records if excisions else []
         changed = {

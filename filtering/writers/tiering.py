@@ -118,8 +118,7 @@ def _write(
         if excised:
             files.file(f"cuts/{stem}.jsonl").write(_excision_lines(batch, columns, job.rule, excised))
         ranges = dict(zip(excised, columns.excisions_in(job.rule, [start + at for at in excised]), strict=True))
-        for tier in np.unique(here).tolist():
-            files.write(names[tier], block, np.flatnonzero(here == tier).tolist(), ranges)
+        files.write(block, {names[tier]: np.flatnonzero(here == tier).tolist() for tier in np.unique(here)}, ranges)
         here_masks = {folder: mask[start : start + len(block)] for folder, mask in masks.items()}
         if tokens and len(drawn := np.flatnonzero(np.any(list(here_masks.values()), axis=0))):
             encoded, counts = tokens.encode([edited.get(at, batch.texts[at]) for at in drawn.tolist()])

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import against_datatrove
+import against_grid
 import against_libraries
 import against_trainer
 import at_scale
@@ -18,6 +19,7 @@ import sweep_overhead
 from timing import Bench
 
 PARTS = {name: partial(against_datatrove.scoring, name) for name in against_datatrove.TOKENIZERS} | {
+    "unigram": against_libraries.unigram,
     "minhash": against_datatrove.minhash,
     "export": against_datatrove.export,
     "fasttext": against_libraries.fasttext,
@@ -25,8 +27,11 @@ PARTS = {name: partial(against_datatrove.scoring, name) for name in against_data
     "trainer-115k": partial(against_trainer.compare, 115_000),
     "trainer-460k": partial(against_trainer.compare, 460_000),
     "sweep": sweep_overhead.sweep,
+    "hours": sweep_overhead.hours,
+    "decision": against_grid.decision,
     "bookkeeping": sweep_overhead.bookkeeping,
     "many": at_scale.many_documents,
+    "large": at_scale.large_files,
     "shapes": at_scale.shapes,
 }
 

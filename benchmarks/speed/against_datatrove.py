@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from timing import BY_COLUMN, CORES, Bench, command, on_every_core, timed
+from timing import BY_COLUMN, CORES, SHARDS, Bench, command, on_every_core, timed
 
-TOKENIZERS = {"bpe": {}, "lowercased": {"lowercase": True}, "wordpiece": {"model": "wordpiece"}}
+TOKENIZERS = {"gpt2": "openai-community/gpt2", "wordpiece": "google-bert/bert-base-uncased"}
 
 
 def _rank(folder: Path, steps: Callable[[], list], rank: int) -> int:
@@ -47,15 +47,19 @@ def _counting(tokenizer: str) -> list:
 
 
 def scoring(name: str, bench: Bench) -> None:
-    file, corpus = bench.tokenizer(name, **TOKENIZERS[name]), bench.corpus()
-    config = bench.config(name, corpus, tokenizer=file, filter={"thresholds": [0.25]})
-    our_start = min(command("plan", config, f"corpus.path={bench.tiny}", f"out={name}-{run}") for run in range(2))
-    ours = command("plan", config)
+    """Under default settings. The audit reads a fixed number of documents, so a large corpus does not feel it."""
+    from huggingface_hub import hf_hub_download
+
+    file, corpus = hf_hub_download(TOKENIZERS[name], "tokenizer.json"), bench.corpus()
+    config = bench.config(name, corpus, tokenizer=file, audit={}, corpus={"path": str(corpus)})
+    ours, unaudited = command("plan", config), "audit.documents=0"
+    whole = command("plan", config, unaudited, f"out={name}-unaudited-study")
+    our_start = command("plan", config, unaudited, f"corpus.path={bench.tiny}", f"out={name}-tiny-study")
     (theirs, tokens), (their_start, _) = (datatrove(one, partial(_counting, file)) for one in (corpus, bench.tiny))
+    command("plan", config, "corpus.dedup=none")
     assert tokens == bench.read(name, "plan.json")["arms"][0]["unique_tokens"]
-    compare(f"scoring, {name}", ours, our_start, theirs, their_start)
-    reading = datatrove(corpus)[0] - datatrove(bench.tiny)[0]
-    print(f"  less start-up, {(ours - our_start) / reading:.1f} times datatrove's reading and parsing alone")
+    print(f"plan, {name}: {theirs / ours:.1f}x ({ours:.1f} s against {theirs:.1f} s)")
+    compare("  without the audit", whole, our_start, theirs, their_start)
 
 
 def _splitting(output: Path) -> list:
@@ -68,14 +72,16 @@ def _splitting(output: Path) -> list:
 
 def export(bench: Bench) -> None:
     """Neither side caches text here, so the corpus is taken four times over to stand clear of start-up."""
-    times = []
-    for name, corpus in (("export", bench.corpus("fourfold", bench.records * 4)), ("export-tiny", bench.tiny)):
+    times, sizes = [], {"export": SHARDS, "export-one": 1}
+    corpora = {name: bench.corpus(name, bench.records * 4, files) for name, files in sizes.items()}
+    for name, corpus in (corpora | {"export-tiny": bench.tiny}).items():
         command("plan", config := bench.config(name, corpus, filter=BY_COLUMN))
         ours = command("export", config, "export.threshold=0.5")
         theirs, kept = datatrove(corpus, partial(_splitting, bench.work / f"{name}-datatrove"))
         assert kept == bench.read(name, "export/manifest.json")["tiers"]["kept"]["records"]
         times.append((ours, theirs))
-    compare("export", times[0][0], times[1][0], times[0][1], times[1][1])
+    for files, (ours, theirs) in zip(sizes.values(), times, strict=False):
+        compare(f"export, {files} files", ours, times[-1][0], theirs, times[-1][1])
 
 
 def _minhash_settings() -> object:

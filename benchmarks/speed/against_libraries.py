@@ -1,5 +1,7 @@
-"""The model scorers, against the best batched use of their libraries. keepline also counts tokens and plans."""
+"""Tokenizers and model scorers, against the best batched use of their libraries. keepline also plans."""
 
+import json
+import os
 import runpy
 from functools import partial
 from pathlib import Path
@@ -8,12 +10,49 @@ import numpy as np
 from against_datatrove import compare
 from timing import CORES, Bench, command, on_every_core, records_in, timed
 
+UNIGRAM_MODELS = ("FacebookAI/xlm-roberta-base", "google-t5/t5-small")
+
 
 def _scores(bench: Bench, name: str) -> np.ndarray:
     import pyarrow.parquet as pq
 
     tables = [pq.read_table(file) for file in (bench.work / f"{name}-study").glob("scores/*/*.parquet")]
     return np.sort(np.concatenate([table["score"].drop_null().to_numpy() for table in tables]))
+
+
+def _sentencepiece_bpe(bench: Bench) -> str:
+    """Laid out as Llama 2's is."""
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    tokenizer.pre_tokenizer, reserved = pre_tokenizers.Metaspace(), ["<unk>", *(f"<0x{n:02X}>" for n in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=32_000, special_tokens=reserved, limit_alphabet=1000, show_progress=False)
+    tokenizer.train_from_iterator((one["text"][:8000] for one in bench.records[1::8]), trainer)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    spec = json.loads(tokenizer.to_str()) | {"pre_tokenizer": None, "added_tokens": []}
+    (file := bench.work / "sentencepiece.json").write_text(json.dumps(spec))
+    return str(file)
+
+
+def _count_files(file: str, corpus: Path, rank: int) -> int:
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    from keepline.filtering.text.encoders import Encoder
+
+    encode, files = Encoder(file).reference.encode_batch_fast, sorted(corpus.iterdir())[rank::CORES]
+    batches = ([one["text"] for one in records_in(shard)] for shard in files)
+    return sum(len(found) for texts in batches for found in encode(texts, add_special_tokens=False))
+
+
+def unigram(bench: Bench) -> None:
+    """A whole plan without the audit, against `tokenizers` only counting."""
+    from huggingface_hub import hf_hub_download
+
+    files = {name: hf_hub_download(name, "tokenizer.json") for name in UNIGRAM_MODELS}
+    for number, (name, file) in enumerate((files | {"SentencePiece BPE": _sentencepiece_bpe(bench)}).items()):
+        ours = command("plan", bench.config(f"pieces-{number}", bench.corpus(), tokenizer=file))
+        theirs, counts = timed(on_every_core, partial(_count_files, file, bench.corpus()))
+        apart = sum(counts) - bench.read(f"pieces-{number}", "plan.json")["arms"][0]["unique_tokens"]
+        print(f"{name}: {theirs / ours:.1f}x ({ours:.1f} s against {theirs:.1f} s); the counts differ by {apart}")
 
 
 def _predict(model: object, texts: list[str]) -> list[float]:

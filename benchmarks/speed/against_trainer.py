@@ -1,6 +1,6 @@
 """Wall time to one held-out loss: keepline's trainer against the transformers Trainer, each on one core.
 
-The Trainer gets a fixed number of tokens and the best of three learning rates. keepline trains whole schedules of a
+The Trainer gets a fixed number of tokens and the best of four learning rates. keepline trains whole schedules of a
 few lengths, and the time at which it matches that loss is interpolated. Both read one token stream.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 from timing import CORES, Bench, timed
 
 # By parameters: the Trainer's tokens, and its learning rates.
-SIZES = {115_000: (2_300_000, (0.005, 0.01, 0.02)), 460_000: (2_200_000, (0.002, 0.004, 0.008))}
+SIZES = {115_000: (2_300_000, (0.003, 0.006, 0.012, 0.024)), 460_000: (2_200_000, (0.001, 0.002, 0.004, 0.008))}
 SHARES = (0.35, 0.55, 0.8, 1.0)
 EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers_trainer.py"
 
@@ -25,7 +25,7 @@ def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
     from keepline.filtering.text.encoders import load_encoder
     from keepline.filtering.text.tokenizer_files import shrink
     from keepline.filtering.writers.staging import StagingOrder, stage
-    from keepline.rules import Rule, Tier
+    from keepline.rules import Portion, Rule
     from keepline.sweep.config.settings import EvalSettings
     from keepline.sweep.evaluations.sets import load_evaluation
     from keepline.trainers.tasks import TextTask
@@ -34,7 +34,7 @@ def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
     config = {"out": work, "corpus": {"path": data / "web" / "c4.jsonl.gz"}, "budget": {"flops": 1e12}}
     scored = keepline.plan(config, "audit.documents=0", "tokenizer.vocab_size=4096").scored
     tokenizer, end = shrink(scored.tokenizer, shape.vocab - 2), shape.end_token
-    order = StagingOrder(Rule(dedup="none"), Tier.KEPT, 1, tokenizer, end, np.dtype("<u2"), work / "pool")
+    order = StagingOrder(Portion(Rule(dedup="none")), 1, tokenizer, end, np.dtype("<u2"), work / "pool")
     stage(LocalWorkers(), scored.shard_tables, [order])
     news = load_evaluation("news", EvalSettings(path=str(data / "eval" / "bbc_news.jsonl.gz")))
     texts = [item["text"] for item in news.items[:100]]
@@ -65,7 +65,13 @@ class Contest:
         work.mkdir()
         whole.read(0, whole.tokens).tofile(work / "train.bin")
         self.held_out.tokens.tofile(work / "news.bin")
-        trial = {"token_file": work / "train.bin", "seed": 0, "folder": str(work), "weight_decay": 0.0}
+        trial = {
+            "token_file": work / "train.bin",
+            "token_dtype": "<u2",
+            "seed": 0,
+            "folder": str(work),
+            "weight_decay": 0.0,
+        }
         trial |= {"width": shape.width, "layers": shape.layers, "vocab_size": shape.vocab, "end_token": shape.end_token}
         trial |= {"sequence_length": Recipe().context(shape), "batch_tokens": Recipe().batch(shape, whole.tokens)}
         trial |= {"evaluations": {"news": {"token_file": work / "news.bin", "bytes": self.held_out.text_bytes}}}
@@ -77,11 +83,12 @@ class Contest:
         from keepline.trainers import hardware, likelihood, loop, recipe
 
         shape, machine, runs = self.shape, hardware.detect(), []
-        loop.COMPILE_FROM_TOKENS = 0
+        hardware.COMPILE_FROM_TOKENS["cpu"] = 0
         for feed in (self.feed(share * self.tokens) for share in SHARES):
             batch = recipe.Recipe().batch(shape, feed.tokens)
-            compiling, _ = timed(loop.train, self.feed(batch), shape, recipe.Recipe(batch_tokens=batch), 0, machine)
-            training, trained = timed(loop.train, feed, shape, recipe.Recipe(), 0, machine)
+            one_step = [loop.Run(self.feed(batch), 0)], shape, recipe.Recipe(batch_tokens=batch), machine
+            compiling, _ = timed(loop.train, *one_step)
+            training, (trained,) = timed(loop.train, [loop.Run(feed, 0)], shape, recipe.Recipe(), machine)
             scoring, metrics = timed(likelihood.score_text, trained.model, self.held_out, machine)
             runs.append((training + scoring, metrics["bits_per_byte"], compiling))
         return runs
@@ -100,7 +107,7 @@ def compare(params: int, bench: Bench) -> None:
         tried = list(pool.map(contest.theirs, rates))
     (theirs, goal), (seconds, losses, compiling) = min(tried, key=lambda run: run[1]), np.array(runs.result()).T
     print(f"The Trainer by rate: {[round(loss, 3) for _, loss in tried]}; keepline by length: {losses.round(3)}")
-    assert losses[-1] <= goal
+    assert losses[-1] <= goal < min(tried[0][1], tried[-1][1]), "the Trainer's best rate must lie inside its range"
     share, taken = (np.exp(np.interp(-goal, -losses, np.log(column))) for column in (SHARES, seconds))
     print(
         f"{shape.params:,} parameters: {theirs / taken:.1f}x. The Trainer reached {goal:.3f} in {theirs:.0f} s at "

@@ -54,6 +54,18 @@ def many_documents(bench: Bench) -> None:
         print(f"{millions}M documents: a first plan {first}; a new threshold and budget {again:.1f} s; export {export}")
 
 
+def large_files(bench: Bench) -> None:
+    """100 MB of real text as one document, with an evaluation to look for in it; and then as the evaluation."""
+    text = "\n".join(one["text"] for one in bench.records).encode()[: 10**8].decode(errors="ignore")
+    large, news = (
+        bench.corpus("large", [{"text": text}, *bench.records[:8]], 1),
+        bench.data / "eval" / "bbc_news.jsonl.gz",
+    )
+    for name, corpus, target in (("document", large, news), ("evaluation", news, large)):
+        config = bench.config(f"large-{name}", corpus, audit={}, eval={"target": str(target)})
+        print(f"a plan with a 100 MB {name}: {_peak('plan', config)}")
+
+
 def _corpora(bench: Bench) -> dict[str, tuple[list[dict], int]]:
     records = bench.records
     texts = [one["text"] for one in records]

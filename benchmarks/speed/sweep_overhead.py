@@ -6,26 +6,33 @@ from functools import partial
 from timing import CORES, Bench, command, timed
 
 
-def sweep(bench: Bench) -> None:
-    """Five arms of a score that is pure noise, by four seeds at most, with text to spare."""
+def _noise_study(bench: Bench, name: str, budget: dict, **sweep: object) -> tuple[float, float, int]:
+    """Five arms of a score that is pure noise, with text to spare: the wall time, the training time and the trials."""
     import pandas as pd
 
     config = bench.config(
-        "sweep",
+        name,
         bench.data / "web",
         filter={"score": "random", "thresholds": ["85%", "70%", "50%", "30%"]},
-        budget={"params": 114_688, "tokens": 2_500_000},
+        budget=budget,
         eval={"news": str(bench.data / "eval" / "bbc_news.jsonl.gz")},
-        sweep={"seeds": 2, "confirm": 2, "map": False},
+        sweep=sweep,
     )
-    command("plan", config)
-    wall = command("run", config)
-    trials, decision = pd.read_csv(bench.work / "sweep-study" / "trials.csv"), bench.read("sweep", "decision.json")
-    training = trials.seconds.sum() / CORES
-    print(
-        f"sweep: {wall / training:.2f} ({wall:.0f} s for {len(trials)} trials of {trials.seconds.median():.0f} s on "
-        f"{CORES} workers); verdict {decision['verdict']}, pick {decision['id']}"
-    )
+    command("plan", config, "sweep.hours=null")
+    wall, trials = command("run", config), pd.read_csv(bench.work / f"{name}-study" / "trials.csv")
+    return wall, trials.seconds.sum() / CORES, len(trials)
+
+
+def sweep(bench: Bench) -> None:
+    """No tolerance is ever met, so that there are several rounds."""
+    budget = {"params": 51_456, "tokens": 1_400_000}
+    wall, training, trials = _noise_study(bench, "sweep", budget, seeds=4, tolerance=1e-6, map=False)
+    print(f"sweep: {wall / training:.2f} ({wall:.0f} s for {trials} trials of {CORES * training / trials:.0f} s)")
+
+
+def hours(bench: Bench) -> None:
+    wall, _, trials = _noise_study(bench, "hours", {"params": "1M", "tokens": "20M"}, hours=0.08)
+    print(f"sweep.hours of {0.08 * 3600:.0f} s: {wall:.0f} s, for {trials} trials")
 
 
 def _evaluation(bench: Bench, items: int) -> float:
@@ -33,11 +40,12 @@ def _evaluation(bench: Bench, items: int) -> float:
 
     from keepline.filtering.text.encoders import load_encoder
     from keepline.filtering.text.tokenizer_files import shrink
-    from keepline.trainers import evaluate, hardware, loop, recipe, shapes, tasks
+    from keepline.trainers import evaluate, hardware, recipe, shapes, tasks
+    from keepline.trainers.model import build_model
 
     shape, texts = shapes.nearest_shape(115_000), [one["text"][:1000] for one in bench.records[:items]]
     model, encoder = (
-        loop.build_model(shape, recipe.Recipe(), 0),
+        build_model(shape, recipe.Recipe(), 0),
         load_encoder(shrink(bench.tokenizer(), shape.vocab - 2)),
     )
     task = tasks.TextTask(encoder.encode_ended(texts, shape.end_token, np.uint16)[0], len("".join(texts).encode()))
@@ -57,7 +65,7 @@ def bookkeeping(bench: Bench) -> None:
             trials.Result(trial, {}, 1, 1, key=str(key), curve=[(step, 3.0) for step in range(40)])
             for key in range(count)
         ]
-        log = tracking.Tracker(session.config, session.study, made, []).log_trials
+        log = tracking.Tracker(session.config, session.study, made, [], 0.0).log_trials
         return timed(session.publish, made, candidates)[0], timed(log, [])[0], timed(log, results)[0]
 
     logging.getLogger("keepline").setLevel(logging.WARNING)

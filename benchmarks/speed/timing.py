@@ -73,17 +73,17 @@ class Bench:
         """A command on this is all start-up."""
         return self.corpus("tiny", self.records[:SHARDS])
 
-    def tokenizer(self, name: str = "bpe", **settings: object) -> str:
+    def tokenizer(self) -> str:
         from keepline.filtering.text import tokenizer_files
 
-        if not (file := self.work / f"{name}.json").exists():
+        if not (file := self.work / "tokenizer.json").exists():
             texts = [record["text"][:8000] for record in self.records[::SHARDS]]
-            tokenizer_files.fit(tokenizer_files.TokenizerSettings(**settings), texts).save(str(file))
+            tokenizer_files.fit(tokenizer_files.TokenizerSettings(), texts).save(str(file))
         return str(file)
 
-    def config(self, name: str, corpus: Path, **settings: object) -> Path:
+    def config(self, name: str, corpus: Path, /, **settings: object) -> Path:
         config = {"out": f"{name}-study", "corpus": {"path": str(corpus), "dedup": "none"}, "budget": {"flops": 1e15}}
-        config |= {"tokenizer": self.tokenizer(), "audit": {"documents": 0}}
+        config |= {"tokenizer": settings.get("tokenizer") or self.tokenizer(), "audit": {"documents": 0}}
         (file := self.work / f"{name}.yaml").write_text(yaml.safe_dump(config | settings))
         return file
 

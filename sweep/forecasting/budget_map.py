@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,10 +58,14 @@ class BudgetMap:
         losses = {arm.id: 1 + float(loss) for arm, loss in zip(self.arms, forecast.expected, strict=True)}
         return Point(budget_tokens, pick, measured, losses)
 
-    def points(self) -> list[Point]:
-        """The study's own budget is among them, so that no table of the map can name another arm for it."""
+    @cached_property
+    def _points(self) -> list[Point]:
         budgets = (keeps_most(self.arms).unique_tokens * BUDGETS_PER_POOL).tolist()
         return [self.at(tokens) for tokens in sorted({*budgets, self.tokens})]
+
+    def points(self) -> list[Point]:
+        """The study's own budget is among them, so that no table of the map can name another arm for it."""
+        return list(self._points)
 
     def _change(self, before: Point, after: Point) -> Point:
         """Where the pick of `before` ends, to three digits."""

@@ -59,7 +59,10 @@ def test_a_stacked_run_resumes_alone_beside_one_that_starts(recipe, monkeypatch)
 def test_a_branch_ends_where_an_unbroken_run_does():
     def feed(last):
         keys = np.arange(8, dtype=np.uint64)
-        texts = [StagedText(made_up_feed(SHAPE, 4096, n).read(0, 4096), np.arange(8) * 512, np.full(8, 512), keys, keys) for n in (0, last)]
+        texts = [
+            StagedText(made_up_feed(SHAPE, 4096, n).read(0, 4096), np.arange(8) * 512, np.full(8, 512), keys, keys)
+            for n in (0, last)
+        ]
         return Feed([(Stream(texts[0], 4096, 64, 0), 3072)], [(Stream(texts[1], 4096, 64, 0), 1024)])
 
     recipe, trunks = Recipe(batch_tokens=256, decay=0.25), []
@@ -112,4 +115,6 @@ def test_what_is_compiled_has_no_graph_break_and_the_fused_loss_is_the_same():
         module.weight = torch.nn.Parameter(torch.randn(2, *module.weight.shape))
     inputs = torch.randn(4, 8, 32), torch.randn(8, 1, 16), torch.randn(8, 1, 16), None
     for function, arguments in ((block, inputs), (head_loss.errors, (logits, targets))):
-        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="eager")(*arguments), function(*arguments))
+        torch.testing.assert_close(
+            torch.compile(function, fullgraph=True, backend="eager")(*arguments), function(*arguments)
+        )

@@ -66,7 +66,10 @@ def test_a_blend_gives_each_stream_its_tokens_in_order_and_evenly(phases, turn):
         assert tokens[tokens // 1000 == at].tolist() == pool.tokens[at * 1000 :][:count].tolist()
     assert (tokens[: sum(phases[0])] // 1000).max() == len(phases[0]) - 1
     assert np.sum(tokens[: sum(phases[0]) // 2] < 1000) == pytest.approx(counts[0] / 2, abs=len(counts) * turn + 1)
-    assert feed.read(len(tokens) // 3, (len(tokens) + 1) // 2).tolist() == tokens[len(tokens) // 3 :][: (len(tokens) + 1) // 2].tolist()
+    assert (
+        feed.read(len(tokens) // 3, (len(tokens) + 1) // 2).tolist()
+        == tokens[len(tokens) // 3 :][: (len(tokens) + 1) // 2].tolist()
+    )
 
 
 @pytest.mark.parametrize("share", [0.01, 0.3, 1.0])
@@ -126,7 +129,10 @@ def test_chunked_loss_equals_autograd(models):
 def test_the_optimisers_equal_torchs(ours, theirs, error):
     torch.manual_seed(0)
     start = torch.randn(2, 24, 8)
-    mine, others = [torch.nn.Parameter(one[None].clone()) for one in start], [torch.nn.Parameter(one.clone()) for one in start]
+    mine, others = (
+        [torch.nn.Parameter(one[None].clone()) for one in start],
+        [torch.nn.Parameter(one.clone()) for one in start],
+    )
     own, other = ours(mine, 0.04, 0.1), theirs(others, lr=0.02, weight_decay=0.1)
     for step in range(3):
         for one, twin in zip(mine, others, strict=True):

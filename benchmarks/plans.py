@@ -26,8 +26,8 @@ from keepline.sweep.reporting.terminal import say, show_decision
 from keepline.trainers.shapes import nearest_shape
 
 QUIET = {"audit": {"documents": 0}, "sweep": {"map": False}}
-# One score for both sources, or one share of each.
-SINGLE_CUTS = ["70%", *({"by_source": {"crawl": share, "german": share}} for share in ("65%", "30%"))]
+# Each is one score for both sources, that keeps this share of all tokens.
+SINGLE_CUTS = ["85%", "70%"]
 
 
 def decided(config: dict) -> "keepline.api.Outcome":

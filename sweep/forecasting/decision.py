@@ -196,9 +196,10 @@ def _contenders(forecast: Forecast) -> list[str]:
 
 
 def _summary(
-    evaluation: Evaluation, results: Sequence[Result], top: Sequence[Result], question: Question, pick: Arm
+    evaluation: Evaluation, results: Sequence[Result], rungs: Sequence[Sequence[Result]], question: Question, pick: Arm
 ) -> EvalSummary:
-    own, forecast = compare(top, loss_of(evaluation)), question.forecast(results, evaluation)
+    top, fullest = rungs[0], max(rungs, key=len)
+    own, forecast = compare(fullest, loss_of(evaluation)), question.forecast(results, evaluation)
     spread = float(np.std(list(own.means.values()), ddof=1)) if len(own.means) > 1 else 0.0
     behind = forecast.draws[:, forecast.arms.index(pick)] - forecast.draws[:, forecast.arms.index(forecast.pick)]
     return EvalSummary(
@@ -300,7 +301,7 @@ def decide(results: Sequence[Result], question: Question) -> Decision:
         beyond=question.budget.flops / rung.flops,
         is_real=abs(distance(question.flops, rung.flops)) <= DOUBLING / 2,
         flops_spent=flops_of([result.trial for result in results], question.branches),
-        evaluations=[_summary(evaluation, results, top, question, pick) for evaluation in suite.evaluations],
+        evaluations=[_summary(evaluation, results, rungs, question, pick) for evaluation in suite.evaluations],
         checks=_checks(results, question, pick),
         doubts=list(doubts),
         notes=_notes(forecast),

@@ -41,6 +41,7 @@ UNLIKE_PUBLISHED = {1.0: 0.9, 4.0: 0.08, 16.0: 0.02}
 NEAREST = 0.05
 # Sizes are read outwards from the anchor until they hold this many comparisons.
 MOST_CONTRASTS = 300
+LEAST_CHANCE = 1e-7
 
 _NOISES = np.geomspace(1e-4, 0.3, 21)
 _NOISE, _SURPRISE = (grid.ravel() for grid in np.meshgrid(_NOISES, list(SURPRISES), indexing="ij"))
@@ -218,7 +219,8 @@ class Posterior:
         flat = gaps[design.flat_cuts]
         self.expected_step = step.drift * design.x * np.abs(design.x) + step.growth * flat
         stretches = np.outer(flat, flat) + UNCALIBRATED**2 * np.outer(gaps - flat, gaps - flat)
-        self.surprises = step.tilt**2 * design.tilts + step.walk**2 * design.walks + step.stretch**2 * stretches
+        self._unstretched = step.tilt**2 * design.tilts + step.walk**2 * design.walks
+        self.surprises = self._unstretched + step.stretch**2 * stretches
         evidence, self._mean, self._precision = design.solve(self.surprises, _NOISE, _SURPRISE)
         likely = np.exp(evidence + _LOG_PRIOR - np.max(evidence + _LOG_PRIOR))
         self.chances: Array = likely / likely.sum() if chances is None else chances
@@ -236,7 +238,7 @@ class Posterior:
 
     def components(self) -> tuple[Array, Array, Array, Array]:
         """For each point of the grid: its chance, its factor on surprises, and the features' mean and covariance."""
-        likely = self.chances > 1e-7
+        likely = self.chances > LEAST_CHANCE
         return (
             self.chances[likely],
             _SURPRISE[likely],
@@ -252,9 +254,12 @@ class Posterior:
         """
         from scipy.special import chdtrc
 
-        (chances, _, mean, covariance), others = self.components(), self.design.others
-        if not others.size:
+        if not (others := self.design.others).size:
             return 1.0
+        (chances, _, mean, covariance), likely = self.components(), self.chances > LEAST_CHANCE
+        if self.design.ladder.any():  # arms that do not differ have no gap for the step between two sizes to stretch
+            _, mean, precision = self.design.solve(self._unstretched, _NOISE[likely], _SURPRISE[likely])
+            covariance = np.linalg.inv(precision).astype(float)
         designed = [at for at, arm in enumerate(self.design.arms) if arm.plan.levels and not arm.plan.parent]
         by_source = effects([self.design.arms[at].plan.levels for at in designed]) if designed else {}
         found = []

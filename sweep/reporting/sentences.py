@@ -45,7 +45,8 @@ def relative_text(gain: Gain) -> str:
 
 
 def named(arm: str) -> str:
-    return arm.replace(NO_FILTER, "no filter")
+    name = arm.replace(NO_FILTER, "no filter")
+    return f"“{name}”" if ", " in name else name
 
 
 def action(arm: str) -> str:
@@ -58,10 +59,14 @@ def action(arm: str) -> str:
 
 def _advice(pick: Arm, budget: Budget) -> str:
     epochs = epochs_text(pick.epochs)
+    name, source = max(pick.sources.items(), key=lambda one: one[1].epochs, default=("", None))
+    most = (
+        f"; the most repeated source, {name}, gets {epochs_text(source.epochs)}" if source and pick.plan.weights else ""
+    )
     copies = f"; with near-copies, a typical text comes up {repeats_text(pick)} times" * pick.has_copies
     return (
         f"{action(pick.id)}. That leaves {percent(pick.share)} of the tokens ({short(pick.unique_tokens)}), "
-        f"or {epochs} epoch{'s' * (epochs != '1')} in a run of {short(budget.tokens)}{copies}."
+        f"or {epochs} epoch{'s' * (epochs != '1')} in a run of {short(budget.tokens)}{most}{copies}."
     )
 
 
@@ -69,7 +74,7 @@ def _expectation(decision: Decision, target: str) -> list[str]:
     if not decision.trajectory:
         return []
     shown = next(one for one in decision.arms if one.arm.id == decision.trajectory.arm)
-    subject = "it" if shown.arm == decision.pick else f"the best alternative, {shown.arm.id},"
+    subject = "it" if shown.arm == decision.pick else f"the best alternative, {named(shown.arm.id)},"
     real, largest = decision.is_real and shown.params == decision.rung.params, short(decision.rung.params)
     measured = f"measured {gain_text(shown.proxy_gain)}" if shown.was_compared else "compared it only with other cuts"
     those = "their compute" if shown.params == decision.rung.params else f"the compute of the largest, of {largest}"
@@ -104,7 +109,7 @@ def _room(decision: Decision) -> list[str]:
 def _passed_over(decision: Decision) -> list[str]:
     own = next(one for one in decision.arms if one.arm == decision.pick)
     better, said = [one for one in decision.arms if one.gain.value > own.gain.value], []
-    if barred := [one.arm.id for one in better if not one.allowed]:
+    if barred := [named(one.arm.id) for one in better if not one.allowed]:
         said.append(f"Passed over for losing more than an evaluation's max_loss: {_listed(barred)}.")
     if any(one.allowed and one.relative_gain.value - own.relative_gain.value > decision.tolerance for one in better):
         said.append("Another cut is forecast to do better, but the runs do not yet show that its lead is not luck.")
@@ -188,7 +193,7 @@ def _suite(decision: Decision) -> list[str]:
             said.append(f"{one.name} is at chance level for these models, so it cannot decide.")
         elif one.beats_pick:
             watched = "" if one.weight else ", which is only watched,"
-            said.append(f"The evaluations disagree: {one.name}{watched} prefers {one.winner}.")
+            said.append(f"The evaluations disagree: {one.name}{watched} prefers {named(one.winner)}.")
     return said
 
 

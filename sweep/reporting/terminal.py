@@ -116,7 +116,7 @@ def show_decision(decision: Decision) -> None:
                 one.name,
                 f"{one.weight:g}" if one.weight else "watched",
                 "at chance" if one.at_chance else one.winner,
-                f"{one.signal or 0:.1f}",
+                f"{one.signal:.1f}" if one.signal else "",
             ]
             for one in decision.evaluations
         ]

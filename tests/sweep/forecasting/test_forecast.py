@@ -218,3 +218,11 @@ def test_a_search_by_source_pools_its_plans_and_is_not_fooled_by_noise():
 
     (pooled, apart), (by_luck, _) = (np.mean([differs(gain, seed) for seed in range(100)], 0) for gain in (0.006, 0))
     assert pooled > apart + 0.1 and by_luck <= 0.05
+
+
+def test_a_plain_lead_stays_plain_when_larger_runs_leave_out_no_filter():
+    arms = list(map(arm_of, np.linspace(1, 0.3, 9)))
+    small = [Reading(arm.id, (10**5, 10**6), 1.0, 0, 1 - 0.04 * (at > 2)) for at, arm in enumerate(arms)]
+    small += [Reading(arms[at].id, (10**5, 10**6), 1.0, 1, loss) for at, loss in ((4, 0.961), (6, 0.963), (7, 0.958))]
+    large = [Reading(arms[at].id, (4 * 10**5, 4 * 10**6), 1.0, 0, 1 + at / 10**4) for at in (4, 6, 7)]
+    assert Forecast(Evidence(arms, small + large), [], 1e14).pick.rule.cut

@@ -137,7 +137,7 @@ class Tuning:
                 owner._end(trial, None)
 
             def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-                owner._end(trial, trial.get_error() or OSError(KILLED))
+                owner._end(trial, trial.get_pickled_error() or OSError(KILLED))
 
             def __call__(self, trial_id: str, result: Any) -> bool:
                 return False

@@ -14,7 +14,7 @@ from keepline.sweep.method.budget import Budget, training_flops
 from keepline.trainers.recipe import Recipe
 from keepline.trainers.shapes import Shape, nearest_shape
 
-# Chosen: about 20 minutes on two CPU cores, or half an hour on an H100. No Apple GPU has been timed.
+# Chosen: about 20 minutes on two CPU cores. No GPU has been timed.
 DEFAULT_FLOPS = {"cpu": 1e14, "mps": 1e14, "cuda": 3e17}
 # Chosen: how much of the loss a user can afford to miss by, unless they say.
 TOLERANCE = 0.005

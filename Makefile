@@ -1,8 +1,8 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 LOWEST := build/lowest
 PINNED := --quiet --constraint constraints.txt
-EXTRAS := --extra fasttext --extra kenlm --extra s3 --extra transformers
+EXTRAS := --extra fasttext --extra s3 --extra transformers
 
 # uv compiles nothing as it installs, so without this every process of the tests would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.installed
 	$(BIN)/keepline demo
 
-lint: .venv/.installed-wheels
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
@@ -20,7 +20,7 @@ lint: .venv/.installed-wheels
 
 # KenLM takes a minute to compile, mostly on one core, so the linters run meanwhile.
 ready:
-	$(MAKE) --no-print-directory -j2 lint .venv/.installed-dev
+	$(MAKE) --no-print-directory -j2 lint .venv/.installed-kenlm
 
 test: ready
 	$(BIN)/pytest -q -rs -n 2 --dist worksteal
@@ -29,7 +29,7 @@ test-slow: .venv/.installed-dev
 	$(BIN)/pytest -q -rs -m slow
 
 # The tests, on the oldest release that pyproject.toml allows of each dependency and extra.
-test-lowest: .venv/.installed-wheels
+test-lowest: .venv/.installed-dev
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct $(EXTRAS) pyproject.toml > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install --quiet --no-deps --no-compile --constraint $(LOWEST)/pins.txt torch
@@ -44,12 +44,11 @@ $(BIN)/pip:
 	touch $@
 
 # uv is far quicker than pip. pip still picks torch, since a CPU or CUDA build is usually chosen in pip's settings.
-.venv/.installed-wheels: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install $(PINNED) --no-deps --no-compile torch uv
-	echo kenlm > .venv/later.txt
-	$(BIN)/uv pip install --python .venv $(PINNED) --excludes .venv/later.txt --editable '.[dev]'
+	$(BIN)/uv pip install --python .venv $(PINNED) --editable '.[dev]'
 	touch $@ .venv/.installed
 
-.venv/.installed-dev: .venv/.installed-wheels
-	$(BIN)/uv pip install --python .venv $(PINNED) --editable '.[dev]'
+.venv/.installed-kenlm: | .venv/.installed-dev
+	examples/install_kenlm.sh $(BIN)/python
 	touch $@

@@ -1,4 +1,4 @@
-"""Every GPU figure of docs/speed.md, in about three minutes.
+"""The GPU figures that docs/speed.md asks for.
 
     PYTHONPATH=src python benchmarks/gpu.py [PART ...]
 

@@ -30,7 +30,7 @@ QUIET = {"audit": {"documents": 0}, "sweep": {"map": False}}
 SINGLE_CUTS = ["85%", "70%"]
 
 
-def decided(config: dict) -> "keepline.api.Outcome":
+def decided(config: dict) -> keepline.api.Outcome:
     outcome = keepline.run(config)
     show_decision(outcome.decision)
     say(outcome.summary)

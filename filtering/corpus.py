@@ -46,7 +46,7 @@ class Corpus:
     document_share: float = 1.0
     seed: int = 0
     given_key: str = ""
-    sources: Mapping[str, "Corpus"] = field(default_factory=dict)
+    sources: Mapping[str, Corpus] = field(default_factory=dict)
 
     @classmethod
     def open(
@@ -59,7 +59,7 @@ class Corpus:
         keep_bytes: int | None = None,
         whole_files: bool = False,
         source: str = "",
-    ) -> "Corpus":
+    ) -> Corpus:
         """The study's own corpus gives `keep_bytes`, for its downloads. Side files need `whole_files`.
 
         The files of a `source` are named as if they lay in a folder of its name.
@@ -95,7 +95,7 @@ class Corpus:
         return cls(reading, marked, share, min(1.0, sample / share), seed, earlier_key)
 
     @classmethod
-    def joined(cls, sources: Mapping[str, "Corpus"]) -> "Corpus":
+    def joined(cls, sources: Mapping[str, Corpus]) -> Corpus:
         """A body of text without sources is given under the name "", and stays as it is."""
         if "" in sources:
             return sources[""]

@@ -107,11 +107,10 @@ def test_the_wheel_installs_with_no_constraints_and_runs_the_four_commands(sourc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("python", ["3.11", "3.14"])
 @pytest.mark.parametrize("platform", ["x86_64-manylinux_2_28", "aarch64-manylinux_2_28", "aarch64-apple-darwin"])
-def test_every_requirement_has_a_wheel(platform, python, monkeypatch):
+def test_every_requirement_has_a_wheel(platform, monkeypatch):
     monkeypatch.setenv("MACOSX_DEPLOYMENT_TARGET", "14.0")  # the oldest that torch is built for
-    target = ("--python-version", python, "--python-platform", platform)
+    target = ("--python", sys.executable, "--python-platform", platform)
     uv("pip", "compile", *target, "--only-binary", ":all:", ROOT / "pyproject.toml")
 
 

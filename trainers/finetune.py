@@ -53,7 +53,7 @@ def score_finetuned(pretrained: Transformer, task: FinetuneTask, seed: int, hard
     optimizer = torch.optim.AdamW(groups, weight_decay=0.01, fused=True)
     order = np.random.default_rng(seed)
     batches = [
-        [task.train[index] for index in indices]
+        [task.train[index] for index in indices.tolist()]
         for _ in range(EPOCHS)
         for indices in np.array_split(order.permutation(len(task.train)), -(-len(task.train) // BATCH))
     ]

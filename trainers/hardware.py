@@ -9,9 +9,9 @@ import torch
 from keepline.devices import Device, usable
 from keepline.trainers.shapes import Shape
 
-# Measured: below so many tokens in a stack, compiling takes longer than it saves.
+# Below so many tokens in a stack, compiling takes longer than it saves. Measured on a CPU, and chosen for a GPU.
 COMPILE_FROM_TOKENS = {"cpu": 1_000_000, "cuda": 200_000_000}
-# Measured: what the backward pass keeps of a token, in bytes for each layer and unit of width.
+# Chosen, from a count of its tensors: what the backward pass keeps of a token, in bytes for each layer and unit of width.
 ACTIVATION_BYTES = 48
 
 

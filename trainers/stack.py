@@ -1,6 +1,6 @@
 """Several models of one shape, trained as one. They share every kernel and no number.
 
-A small model's step is hundreds of kernels that each leave a GPU nearly idle. A stack makes the kernels larger, and a
+A small model's step is hundreds of kernels, each too small to fill a GPU. A stack makes the kernels larger, and a
 CUDA graph launches them all at once.
 """
 

@@ -40,7 +40,7 @@ class Preference:
     fixed: tuple[Cut, ...] = ()
 
     @classmethod
-    def of(cls, cut: Cut, higher_is_better: bool, fixed: tuple[Cut, ...]) -> "Preference":
+    def of(cls, cut: Cut, higher_is_better: bool, fixed: tuple[Cut, ...]) -> Preference:
         """The best-scored copy passes a threshold if any does, so all thresholds of a scorer share one preference."""
         if cut.by_source or (cut.low is None) == (cut.high is None):
             return cls(cut, higher_is_better, fixed)

@@ -60,7 +60,7 @@ class ItemIndex:
     lengths: NDArray[np.float64]
 
     @classmethod
-    def of(cls, guarded: Guarded) -> "ItemIndex":
+    def of(cls, guarded: Guarded) -> ItemIndex:
         """Each piece of a very long item is an item."""
         found, count = [], 0
         for owners, words in words_in_pieces([*guarded.items, *guarded.parts]):

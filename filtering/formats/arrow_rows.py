@@ -69,7 +69,7 @@ def _edit_fields(names: list[str], columns: list[Any], old: Sequence[Any], new: 
 
 def _edit(column: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
     kind = column.type
-    if all(map(is_, old, new)):
+    if all(map(is_, old, new, strict=True)):
         return column
     if pa.types.is_struct(kind):
         fields = _edit_fields(kind.names, [column.field(index) for index in range(kind.num_fields)], old, new)

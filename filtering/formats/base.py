@@ -5,28 +5,28 @@ import io
 import lzma
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from compression import zstd
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
-import zstandard
 from isal import igzip, isal_zlib
 
 from keepline.errors import InputError
 from keepline.files import filesystem_of
-from keepline.filtering.formats import zstd
 from keepline.filtering.hub.hub_files import HubFile
 
 MAX_RECORD_CHARS = 256_000_000
 BLOCK_CHARS = 2_000_000
 BLOCK_RECORDS = 20_000
 
+_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # what `zstd --long` may write
 # Each of these raises on a truncated stream.
-CODECS: dict[str, Callable[[Any, str], Any]] = {
+CODECS: dict[str, Callable[[Any, Any], Any]] = {
     ".gz": lambda file, mode: igzip.IGzipFile("", mode, fileobj=file, mtime=0),
-    ".zst": zstd.open_stream,
+    ".zst": lambda file, mode: zstd.ZstdFile(file, mode, options=_LONG_WINDOW if mode == "rb" else None),
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
@@ -37,7 +37,7 @@ CORRUPT: tuple[Any, ...] = (
     UnicodeDecodeError,
     isal_zlib.error,
     lzma.LZMAError,
-    zstandard.ZstdError,
+    zstd.ZstdError,
     pa.ArrowException,
 )
 

@@ -30,7 +30,7 @@ class ReaderSettings(Settings):
         # Later settings show only where they are set, so that stored tables keep their keys.
         return self.model_dump(include=first) | self.model_dump(exclude={"path"}, exclude_defaults=True)
 
-    def of(self, shard: Shard) -> "ReaderSettings":
+    def of(self, shard: Shard) -> ReaderSettings:
         return self
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keepline.filtering.formats.base import Shard
-from keepline.workers import Item, Result, Workers
+from keepline.workers import Workers
 
 # Every split decompresses the whole file, which limits how many are of use.
 SPLIT_BYTES, MAX_SPLITS = 4_000_000, 16
@@ -35,11 +35,11 @@ def split_shards(shards: Sequence[Shard], slots: int) -> list[tuple[int, ShardSp
     return sorted(splits, key=lambda task: -shards[task[0]].size / task[1].of)
 
 
-def call(task: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+def call[Result](task: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
     return task(*arguments)
 
 
-def scan_splits(
+def scan_splits[Item, Result](
     workers: Workers, task: Callable[[Item, ShardSplit], Result], shards: Sequence[Shard], items: Sequence[Item]
 ) -> Iterator[Result]:
     """`task` on every split of every shard, in no useful order. `items` holds what it gets for each shard."""
@@ -57,7 +57,7 @@ def _join(join: Callable[[Path, list[Path]], None], target: Path, count: int) ->
         part.unlink()
 
 
-def fill(
+def fill[Item](
     workers: Workers,
     task: Callable[[Item, ShardSplit, dict[str, Path]], None],
     join: Callable[[Path, list[Path]], None],

@@ -38,6 +38,6 @@ def joined(value: list[Any]) -> str | None:
 
     try:
         mapped(value, collect)
-    except (TypeError, RecursionError):
+    except TypeError, RecursionError:
         return None
     return "\n".join(found)

@@ -16,11 +16,13 @@ from keepline.settings import Settings
 Scores = NDArray[np.floating[Any]]
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, installer: str = "") -> Any:
+    """Unless it has an `installer`, the module comes with the extra of its name."""
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise InputError(f"this needs {module}; in keepline's folder run: pip install '.[{extra}]'") from None
+        command = installer or f"pip install '.[{module}]'"
+        raise InputError(f"this needs {module}; in keepline's folder run: {command}") from None
 
 
 class Scorer(Settings):

@@ -42,7 +42,7 @@ def passages(texts: list[str], chars: int = PASSAGE_CHARS) -> list[str]:
 def fit(reference: list[str], pool: list[str]) -> Any:
     from sklearn.linear_model import LogisticRegression
 
-    model = LogisticRegression(C=3.0, class_weight="balanced", solver="liblinear", dual=True, random_state=0)
+    model = LogisticRegression(alpha=1 / 3, class_weight="balanced", solver="newton-cg")
     return model.fit(features(reference + pool), [1] * len(reference) + [0] * len(pool))
 
 

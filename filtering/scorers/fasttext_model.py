@@ -14,7 +14,7 @@ PREFIX = "__label__"
 @lru_cache(2)
 def _load(path: str, fingerprint: str) -> Any:
     try:
-        return require("fasttext", "fasttext").load_model(path)
+        return require("fasttext").load_model(path)
     except ValueError as error:
         raise InputError(f"{path} is not a fastText model ({error})") from None
 

@@ -20,7 +20,7 @@ def _load(auto_class: str, name: str, version: str) -> tuple[Any, Any]:
 
     from keepline.filtering.text.neural import on_every_device
 
-    transformers = require("transformers", "transformers")
+    transformers = require("transformers")
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     # A Hub model's version is name@revision.

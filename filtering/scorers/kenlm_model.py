@@ -9,14 +9,16 @@ from keepline.filtering.scorers.base import TextScorer, require
 from keepline.filtering.workspace import Workspace
 from keepline.settings import LocalFile
 
+INSTALLER = "examples/install_kenlm.sh"
+
 
 @lru_cache(1)
 def _load(model: str, pieces: str | None, fingerprints: tuple[str, ...]) -> tuple[Any, Any]:
-    kenlm = require("kenlm", "kenlm")
+    kenlm = require("kenlm", INSTALLER)
     config = kenlm.Config()
     config.show_progress, config.arpa_complain = False, kenlm.ARPALoadComplain.NONE
     try:
-        splitter = pieces and require("sentencepiece", "kenlm").SentencePieceProcessor(model_file=pieces)
+        splitter = pieces and require("sentencepiece", INSTALLER).SentencePieceProcessor(model_file=pieces)
         return kenlm.Model(model, config), splitter
     except (OSError, RuntimeError) as error:
         raise InputError(f"cannot load the KenLM model {model}: {error}") from None

@@ -103,7 +103,7 @@ def _ratios(path: str, texts: list[str], encoded: list[bytes], known: Encoded | 
     counted = tokens.copy()
     for index in coverage.holding_unknowns(ids, tokens):
         counted[index] += coverage.hidden(texts[index], encoded[index])
-    chars -= np.fromiter(map(coverage.deleted, texts, encoded), np.int64, len(texts))
+    chars -= np.fromiter(map(coverage.deleted, texts, encoded, strict=True), np.int64, len(texts))
     return np.where((chars > 0) & (counted > 0), counted / np.maximum(chars, 1), 1.0)
 
 

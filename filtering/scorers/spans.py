@@ -26,7 +26,7 @@ def are_flags(values: Sequence[Any]) -> bool:
             or all(score == 1 for spans in lists for _, _, score in spans)
             or sum(spans[0][0] > 0 for spans in lists) > len(lists) / 2
         )
-    except (ValueError, TypeError, LookupError):  # the record is named when it is scored
+    except ValueError, TypeError, LookupError:  # the record is named when it is scored
         return False
 
 

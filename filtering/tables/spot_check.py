@@ -80,7 +80,7 @@ def current_edition(
         statuses, columns = zip(*(_first_rows(folder / files[shard]) for shard in present), strict=True)
         draws = tuple((shard, DOCUMENTS // len(present), one) for shard, one in zip(present, statuses, strict=True))
         rows, parts = zip(*map(rescore, draws), strict=True)
-        stored, fresh = np.concatenate(list(map(np.take, columns, rows))), np.concatenate(parts)
+        stored, fresh = np.concatenate(list(map(np.take, columns, rows, strict=True))), np.concatenate(parts)
         if _agree(stored, fresh, fresh):
             return edition
         doubted.append((stored, fresh, draws))

@@ -38,8 +38,8 @@ class Yield:
     squared_chars: int = 0
     tokens_by_chars: int = 0
 
-    def __add__(self, other: "Yield") -> "Yield":
-        return Yield(*map(operator.add, vars(self).values(), vars(other).values()))
+    def __add__(self, other: Yield) -> Yield:
+        return Yield(*map(operator.add, vars(self).values(), vars(other).values(), strict=True))
 
     @property
     def identity(self) -> str:

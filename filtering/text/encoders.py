@@ -1,7 +1,6 @@
 """Text to token ids, on a fast encoder wherever it agrees with `tokenizers`, which defines the right answer."""
 
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -80,14 +79,12 @@ def _gigatoken(spec: dict[str, Any], reference: Tokenizer) -> Encode:
 def _tokie(spec: dict[str, Any], reference: Tokenizer) -> Encode:
     import tokie
 
-    with tempfile.NamedTemporaryFile(suffix=".json") as file:
-        file.write(orjson.dumps(spec))
-        file.flush()
-        fast = tokie.Tokenizer.from_json(file.name)
+    fast = tokie.Tokenizer.json(orjson.dumps(spec).decode())
+    fast.threads(1)
 
     def encode(texts: Sequence[str], encoded: Sequence[bytes]) -> Encoded:
-        ids, lengths = fast.encode_batch_flat(list(texts), add_special_tokens=False)
-        lengths = lengths.astype(np.int64)
+        ids, ends = fast.batch(texts)
+        lengths = np.diff(ends.astype(np.int64), prepend=0)
         # Under Unigram it gives the mark of a word's start for a text that holds no word.
         blank = [at for at in np.flatnonzero(lengths == 1).tolist() if not reference.encode(texts[at])]
         ids, lengths[blank] = np.delete(ids, (np.cumsum(lengths) - 1)[blank]), 0

@@ -45,7 +45,7 @@ class TierFiles:
         self._thread = ThreadPoolExecutor(1)
         self._writing = self._thread.submit(lambda: None)
 
-    def __enter__(self) -> "TierFiles":
+    def __enter__(self) -> TierFiles:
         return self
 
     def __exit__(self, *error: object) -> None:

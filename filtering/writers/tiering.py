@@ -51,7 +51,7 @@ class Tiering:
             "rewrites_used",
         ]
 
-    def of(self, table: ShardTable) -> "Tiering":
+    def of(self, table: ShardTable) -> Tiering:
         """Rewrites are sorted by a rule of their own."""
         rules = (one.rule for one in self.tokenised.values() if one.rewritten and table.rewritten)
         return replace(self, rule=next(rules, self.rule))

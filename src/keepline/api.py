@@ -9,7 +9,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from keepline.errors import InputError
 from keepline.prompt_log import progress_shown
@@ -29,11 +29,9 @@ if TYPE_CHECKING:
     from keepline.sweep.planning.plan import Plan
 
 PathLike = str | os.PathLike[str]
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
-def _command(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def _command[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """At a prompt, progress is shown; and the result knows how to show itself."""
 
     @functools.wraps(function)

@@ -6,7 +6,7 @@ The classes get these methods here because they lie in layers below the sentence
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keepline.errors import printable, redact
 from keepline.quantities import flops, percent, short
@@ -24,7 +24,6 @@ from keepline.sweep.study.tabular import frame
 if TYPE_CHECKING:
     import pandas as pd
 
-Result = TypeVar("Result")
 
 # All chosen, so that a result fits a screen.
 SENTENCES, SENTENCE_CHARS, ROWS = 4, 300, 30
@@ -45,7 +44,7 @@ class View(NamedTuple):
     """The table and the chart are made only for Jupyter."""
 
     sentences: Sequence[str]
-    table: Callable[[], "pd.DataFrame"]
+    table: Callable[[], pd.DataFrame]
     chart: Callable[[], charts.Chart | None] = lambda: None
 
 
@@ -54,7 +53,7 @@ def _text(name: str, view: View) -> str:
     return f"{name}: " + "\n".join(line[:SENTENCE_CHARS] + "..." * (len(line) > SENTENCE_CHARS) for line in lines)
 
 
-def _table(table: "pd.DataFrame") -> str:
+def _table(table: pd.DataFrame) -> str:
     cells = {
         name: [
             printable(_FORMATS.get(name, str)(value)) if known else ""
@@ -77,7 +76,7 @@ def _html(view: View) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _shows(kind: type[Result]) -> Callable[[Callable[[Result], View]], None]:
+def _shows[Result](kind: type[Result]) -> Callable[[Callable[[Result], View]], None]:
     def attach(view: Callable[[Result], View]) -> None:
         shown: Any = kind
         shown.__repr__ = lambda result: _text(kind.__name__, view(result))
@@ -149,7 +148,7 @@ def _fit(fit: Fit) -> View:
 
 @_shows(BudgetMap)
 def _budget_map(fitted: BudgetMap) -> View:
-    def table() -> "pd.DataFrame":
+    def table() -> pd.DataFrame:
         return frame([{"from_tokens": one.tokens, "pick": one.pick} for one in fitted.ranges()])
 
     return View(

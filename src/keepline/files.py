@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import tempfile
-import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 PARTIAL = ".*.partial"
-# NumPy parses an array's header as Python, and in early releases of 3.11 that fails in two threads at once.
-_NUMPY_HEADERS = threading.Lock()
 
 
 def digest(*parts: Any) -> str:
@@ -147,7 +144,7 @@ def write_array(path: Path, array: np.ndarray) -> None:
 
 
 def read_array(path: Path) -> np.ndarray:
-    with reading_back(path), _NUMPY_HEADERS:
+    with reading_back(path):
         return np.asarray(np.load(readable(path)))
 
 
@@ -157,11 +154,11 @@ def write_arrays(path: Path, **arrays: Any) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    with reading_back(path), _NUMPY_HEADERS, np.load(readable(path)) as arrays:
+    with reading_back(path), np.load(readable(path)) as arrays:
         return dict(arrays)
 
 
-def read_table(path: Path) -> "pa.Table":
+def read_table(path: Path) -> pa.Table:
     import pyarrow.parquet as pq
 
     with reading_back(path):

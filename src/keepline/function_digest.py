@@ -58,6 +58,7 @@ def _without_bookkeeping(namespace: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in namespace.items()
+        if name != "__annotate_func__"  # it holds the whole namespace, line numbers included
         if not name.startswith(("__", "_abc_")) or isinstance(value, FunctionType | classmethod | staticmethod)
     }
 

@@ -46,7 +46,7 @@ def _imports(module: str, file: Path, roots: list[Path]) -> Iterator[Module]:
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):  # it is reported when it is run
+    except SyntaxError, ValueError:  # it is reported when it is run
         return
     roots += _added_roots(file, nodes)
     for node in nodes:

@@ -29,7 +29,7 @@ def parse_share(value: Any) -> float:
     text = str(value).strip()
     try:
         share = float(Decimal(text[:-1].strip()) / 100) if text.endswith("%") else float(text)
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         share = math.nan
     if not 0 < share <= 1:
         raise ValueError(f"{value!r} is not a share; write it like 70% or 0.7, above 0 and up to 100%")

@@ -90,7 +90,7 @@ class Portion:
     rewritten: bool = False
 
     @classmethod
-    def of(cls, text: "Portion | Rule") -> "Portion":
+    def of(cls, text: Portion | Rule) -> Portion:
         return text if isinstance(text, Portion) else cls(text)
 
     @property

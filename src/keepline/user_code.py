@@ -57,7 +57,7 @@ def _modules(reference: str) -> list[Module]:
     else:
         try:
             (file := Path(importlib.util.find_spec(name).origin)).stat()  # type: ignore[union-attr, arg-type]
-        except (ImportError, AttributeError, TypeError, ValueError, OSError):
+        except ImportError, AttributeError, TypeError, ValueError, OSError:
             raise InputError(f"cannot find the module of {reference} as a file") from None
     home = file.parents[name.count(".") + (bool(name) and file.stem == "__init__")]
     return [(name, file), *local_modules.imported_by([(name, file)], [*roots, home])]

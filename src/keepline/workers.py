@@ -9,10 +9,7 @@ from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
-from typing import Any, Protocol, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from typing import Any, Protocol
 
 # Measured: a process takes about a second to start, and the slower passes read this many bytes of gzip in that time.
 PROCESSES_FROM_BYTES = 2_000_000
@@ -28,10 +25,10 @@ class Workers(Protocol):
     def slots(self) -> int:
         """How many tasks can run at once."""
 
-    def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def map[Item, Result](self, task: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         """Work on tables and whole files. Results come in the order of `items`."""
 
-    def scan(
+    def scan[Item, Result](
         self, task: Callable[[Item], Result], items: Sequence[Item], size: int, neural: bool = False
     ) -> Iterator[Result]:
         """The same for a pass over `size` bytes of corpus files. A `neural` task runs a torch model."""
@@ -48,7 +45,7 @@ def _load(task: object) -> None:
     """Receiving a task imports all that it needs."""
 
 
-def _each(task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def _each[Item, Result](task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     return list(map(task, items))
 
 
@@ -56,7 +53,7 @@ def _ignore_interrupts() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _shared(task: Callable[[Item], Result], items: Sequence[Item], helpers: int) -> Iterator[Result]:
+def _shared[Item, Result](task: Callable[[Item], Result], items: Sequence[Item], helpers: int) -> Iterator[Result]:
     """This process starts on the items at once, and each helper process joins in when it is ready."""
     from joblib.externals.loky import get_reusable_executor
 
@@ -101,7 +98,7 @@ class LocalWorkers:
     def slots(self) -> int:
         return cores()
 
-    def map(self, task: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def map[Item, Result](self, task: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         if len(items) < 2 or self.slots < 2:
             yield from map(task, items)
         elif len(items) < PROCESSES_FROM_ITEMS:
@@ -111,7 +108,7 @@ class LocalWorkers:
             groups = [items[start : start + GROUP_ITEMS] for start in range(0, len(items), GROUP_ITEMS)]
             yield from chain.from_iterable(_shared(partial(_each, task), groups, self.slots - 1))
 
-    def scan(
+    def scan[Item, Result](
         self, task: Callable[[Item], Result], items: Sequence[Item], size: int, neural: bool = False
     ) -> Iterator[Result]:
         # A torch model takes the GPU or every core itself, so one machine runs one copy of it.

@@ -56,7 +56,7 @@ class Backtest:
     results: Sequence[Result]
 
     @property
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         return frame(list(map(asdict, self.rivals)))
 
     def to_json(self) -> dict[str, Any]:

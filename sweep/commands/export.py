@@ -50,7 +50,7 @@ class Export:
     notes: list[str]
 
     @property
-    def tiers(self) -> "pd.DataFrame":
+    def tiers(self) -> pd.DataFrame:
         return frame([{"tier": name, **counts} for name, counts in self.manifest["tiers"].items()])
 
 
@@ -197,8 +197,8 @@ def export_study(session: Session) -> Export:
     return Export(folder, manifest, notes + summary.about_listing(whole.corpus.listing, MANIFEST))
 
 
-def filter_step(source: str, exclusion_writer: Any, session: Session) -> "KeeplineFilter":
-    require("datatrove", "datatrove")
+def filter_step(source: str, exclusion_writer: Any, session: Session) -> KeeplineFilter:
+    require("datatrove")
     from keepline.filtering.datatrove_filter import KeeplineFilter
 
     if (names := list(session.config.corpus.pools)) != [""] and not source:

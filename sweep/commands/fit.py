@@ -56,7 +56,7 @@ class Fit:
         return self.answer + self.remarks
 
     @property
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         rows = [{name: getattr(arm, name) for name in ("id", "unique_tokens", "epochs")} for arm in self.arms]
         return frame([row | {"fitted": self.point.losses[row["id"]]} for row in rows])
 

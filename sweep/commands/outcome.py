@@ -49,7 +49,7 @@ class Outcome:
         return self.decision.verdict
 
     @property
-    def arms(self) -> "pd.DataFrame":
+    def arms(self) -> pd.DataFrame:
         columns = ["id", "threshold", "score", "low", "high", "seeds", "params"]
         arms = self.decision.to_json()["arms"]
         gains = ("gain", "proxy_gain")
@@ -58,7 +58,7 @@ class Outcome:
         )
 
     @property
-    def trials(self) -> "pd.DataFrame":
+    def trials(self) -> pd.DataFrame:
         return frame(trial_rows(self.results, self.evaluations))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from keepline.errors import Damaged, log
 from keepline.files import discard_damaged, write_json, write_text
@@ -26,8 +25,6 @@ from keepline.sweep.reporting.charts import Chart
 from keepline.sweep.study.store import Study, locked_study
 from keepline.sweep.study.tabular import write_csv
 from keepline.workers import LocalWorkers
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ class Session:
         return plan, charts
 
 
-def in_session(command: Callable[[Session], Value], source: Source, overrides: Sequence[Override] = ()) -> Value:
+def in_session[Value](command: Callable[[Session], Value], source: Source, overrides: Sequence[Override] = ()) -> Value:
     """Run a command in its study. Where it meets a damaged cache, that is dropped and the command goes on."""
     config, dropped = load_config(source, overrides), set[Path]()
     with locked_study(config) as study, RayBackend(config, study.storage) as ray:

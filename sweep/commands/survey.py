@@ -100,7 +100,7 @@ def _about(name: str, values: Sequence[Any], flags: bool) -> str | None:
         spans = [score for value in values if isinstance(value, list) for _, _, score in value]
         found = (*spans, *(value for value in values if not isinstance(value, list)))
         numbers = {score for score in map(number, found) if score == score}
-    except (ValueError, TypeError, OverflowError):
+    except ValueError, TypeError, OverflowError:
         return None
     if spans and flags and are_flags(values):
         return "the share that is flagged; probably keep: below"

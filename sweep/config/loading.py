@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -19,7 +19,6 @@ from keepline.sweep.config.values import MAX_DEPTH, assign, plain, with_paths
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
 
-Model = TypeVar("Model", bound=BaseModel)
 Source = Config | Mapping[str, Any] | str | os.PathLike[str]
 Override = str | Mapping[str, Any]
 
@@ -125,7 +124,9 @@ def _explain(error: Any) -> str:
     return f"{key}: {error['msg'].replace('Input', 'it').replace('tuple', 'list')}, not {str(error['input'])[:60]!r}"
 
 
-def validated(model: type[Model], values: Mapping[str, Any], base: str, name: str, **context: Any) -> Model:
+def validated[Model: BaseModel](
+    model: type[Model], values: Mapping[str, Any], base: str, name: str, **context: Any
+) -> Model:
     try:
         return model.model_validate(values, context={"base": base, **context})
     except ValidationError as failure:

@@ -40,7 +40,7 @@ class BySource(Threshold):
     sources: tuple[tuple[str, Threshold], ...] = ()
 
     @classmethod
-    def of(cls, sources: Mapping[str, Threshold]) -> "BySource":
+    def of(cls, sources: Mapping[str, Threshold]) -> BySource:
         return cls(1.0, True, None, tuple(sources.items()))
 
     def written(self) -> Any:

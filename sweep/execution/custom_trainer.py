@@ -126,7 +126,7 @@ def record_of(job: Job, metrics: Any, seconds: float) -> TrialRecord:
     try:
         values = {name: float(metrics[name]) for name in job.evaluations}
         trained = int(metrics.get("tokens_trained", job.tokens))
-    except (KeyError, TypeError, ValueError, OverflowError):
+    except KeyError, TypeError, ValueError, OverflowError:
         shown = masker(job.custom.command or ())(repr(metrics))
         raise InputError(
             f"the trainer must return a number for each of {list(job.evaluations)}, not {shown:.200}"

@@ -24,7 +24,7 @@ from keepline.sweep.execution.tuning import Tuning
 from keepline.sweep.method.ladder import Rung
 from keepline.sweep.method.pace import stack_size
 from keepline.trainers.recipe import Recipe
-from keepline.workers import KILLED, Item, Result, cores
+from keepline.workers import KILLED, cores
 
 OBJECT_STORE_BYTES = 100_000_000
 TASKS_IN_FLIGHT = 2000
@@ -88,7 +88,7 @@ class _Failed(NamedTuple):
     error: Exception
 
 
-def _attempt(task: Callable[[Item], Result], item: Item) -> Result | _Failed:
+def _attempt[Item, Result](task: Callable[[Item], Result], item: Item) -> Result | _Failed:
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
     try:
         return task(item)
@@ -105,7 +105,7 @@ class RayBackend:
         self._ray: Any = None
         self._tuning: Tuning | None = None
 
-    def __enter__(self) -> "RayBackend":
+    def __enter__(self) -> RayBackend:
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -228,7 +228,7 @@ class RayBackend:
         self._tuning = self._tuning or Tuning(self._storage / "cache" / "tune", self._resources(), most)
         return self._tuning.train(stacks(jobs, self.trial_workers), finished)
 
-    def map(
+    def map[Item, Result](
         self, task: Callable[[Item], Result], items: Sequence[Item], gpus: float = 0, cpus: int = 1, reused: bool = True
     ) -> Iterator[Result]:
         ray = self._start()
@@ -245,13 +245,13 @@ class RayBackend:
                     raise result.error
                 pending.extend(islice(submitted, 1))
                 yield result
-        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError):
+        except ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError:
             raise OSError(KILLED) from None
         finally:
             for unwanted in pending:
                 ray.cancel(unwanted)
 
-    def scan(
+    def scan[Item, Result](
         self, task: Callable[[Item], Result], items: Sequence[Item], size: int, neural: bool = False
     ) -> Iterator[Result]:
         return self.map(task, items, gpus=int(neural and self._total("GPU") > 0))

@@ -38,7 +38,7 @@ def feed_of(job: Job) -> Iterator[Feed]:
         yield Feed(*phases, turn=context)
 
 
-def hardware_for(kind: str) -> "Hardware":
+def hardware_for(kind: str) -> Hardware:
     from keepline.trainers.hardware import detect
 
     if (device := Device() if kind == "cpu" else usable()).kind != kind:
@@ -46,14 +46,14 @@ def hardware_for(kind: str) -> "Hardware":
     return detect(device)
 
 
-def _save(file: Path, snapshot: "Snapshot") -> None:
+def _save(file: Path, snapshot: Snapshot) -> None:
     import torch
 
     with atomic_file(file) as partial_file:
         torch.save(snapshot, partial_file)
 
 
-def _load(file: Path | None) -> "Snapshot | None":
+def _load(file: Path | None) -> Snapshot | None:
     """A file that is damaged, or holds something else, is passed over."""
     import torch
 
@@ -63,7 +63,7 @@ def _load(file: Path | None) -> "Snapshot | None":
     return saved if "state" in saved else None
 
 
-def _train(jobs: Sequence[Job], hardware: "Hardware") -> None:
+def _train(jobs: Sequence[Job], hardware: Hardware) -> None:
     from safetensors.torch import save_file
 
     from keepline.trainers.loop import Run, train
@@ -89,7 +89,7 @@ def _train(jobs: Sequence[Job], hardware: "Hardware") -> None:
         job.stored.write(TrialRecord(job.determinants, one.tokens, one.diverged, seconds, hardware.label, one.curve))
 
 
-def _model(job: Job) -> "Transformer":
+def _model(job: Job) -> Transformer:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
@@ -105,7 +105,7 @@ def _model(job: Job) -> "Transformer":
     return model
 
 
-def _evaluated(job: Job, hardware: "Hardware") -> TrialRecord:
+def _evaluated(job: Job, hardware: Hardware) -> TrialRecord:
     from keepline.trainers.evaluate import evaluate
 
     job.stored.checkpoint.unlink(missing_ok=True)

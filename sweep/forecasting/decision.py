@@ -40,7 +40,7 @@ class Gain:
     high: float | None
 
     @classmethod
-    def between(cls, comparison: Comparison, arm: str, over: str) -> "Gain":
+    def between(cls, comparison: Comparison, arm: str, over: str) -> Gain:
         low, high = comparison.interval(arm, over) if arm != over else (0.0, 0.0)
         return cls(comparison.gain(arm, over).value, _finite(low), _finite(high))
 

@@ -262,7 +262,7 @@ class Forecast:
         blur = {name: float(np.ptp(np.quantile(lead, [RISK, 1 - RISK]))) for name, lead in leads.items()}
         return max(blur, key=lambda name: blur[name])
 
-    def after(self, trials: Sequence[Trial]) -> "Forecast":
+    def after(self, trials: Sequence[Trial]) -> Forecast:
         """The forecast to expect if `trials` were run too, and came out as this one expects."""
         posterior, imagined = self.posterior, []
         for trial in trials:

@@ -33,7 +33,7 @@ class Step:
     stretch: float
     walk: float
 
-    def uncalibrated(self) -> "Step":
+    def uncalibrated(self) -> Step:
         """No move is expected either way, and the surprises are larger."""
         return Step(0.0, 0.0, *(UNCALIBRATED * size for size in (self.tilt, self.stretch, self.walk)))
 

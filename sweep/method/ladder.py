@@ -59,7 +59,7 @@ class Rung:
         return training_flops(self.params, self.tokens)
 
     @classmethod
-    def of(cls, shape: Shape, tokens: float, recipe: Recipe) -> "Rung":
+    def of(cls, shape: Shape, tokens: float, recipe: Recipe) -> Rung:
         """`tokens` is rounded down to whole batches, so that every arm trains on exactly as many."""
         batch = recipe.batch(shape, tokens)
         whole = max(1, int(tokens // batch)) * batch

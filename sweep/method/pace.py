@@ -6,7 +6,7 @@ import numpy as np
 
 from keepline.sweep.method.ladder import Rung
 
-# Measured: one worker's FLOPs a second by a model's parameters, on a core with bf16 and on an H100.
+# One worker's FLOPs a second by a model's parameters. Measured roughly on an EPYC core; a guess for an H100.
 USUAL_PACE = {
     "cpu": {4e4: 2.5e10, 1e5: 5e10, 5e5: 1.1e11, 2e6: 1.5e11},
     "cuda": {1e5: 8e12, 5e5: 3e13, 2e6: 8e13, 8e6: 2e14, 1e8: 4e14},
@@ -15,7 +15,7 @@ USUAL_PACE = {
 START_SECONDS = 45.0
 # Measured: workers train for this share of the rest. They also evaluate, and wait for the end of each round.
 BUSY_SHARE = 0.8
-# Measured: a stack fills a GPU once its step has so many tokens.
+# Chosen: a stack fills a GPU once its step has so many tokens.
 STACK_TOKENS, MOST_STACKED = 2**18, 32
 
 
@@ -35,7 +35,7 @@ class Pace:
     measured: bool
 
     @classmethod
-    def usual(cls, kind: str, name: str, workers: int, rung: Rung) -> "Pace":
+    def usual(cls, kind: str, name: str, workers: int, rung: Rung) -> Pace:
         known = USUAL_PACE.get(kind, USUAL_PACE["cpu"])
         each = np.exp(np.interp(np.log(rung.params), np.log(list(known)), np.log(list(known.values()))))
         return cls(kind, name, workers, workers * float(each), False)

@@ -107,7 +107,7 @@ class Plan:
         return [arm for arm in self.all_arms if not arm.skipped and not arm.refined]
 
     @property
-    def arms(self) -> "pd.DataFrame":
+    def arms(self) -> pd.DataFrame:
         """The yield table."""
         columns = ("id", "threshold", "share", "documents", "unique_tokens", "epochs", "effective_tokens", "skipped")
         return frame([{name: getattr(arm, name) for name in columns} for arm in self.all_arms])

@@ -75,7 +75,7 @@ def _by_command(command: Sequence[str], folder: str, texts: list[str]) -> list[o
         raise InputError(f"{name} exited with status {done.returncode}")
     try:
         return [json.loads(line)["text"] for line in done.stdout.splitlines() if line.strip()]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InputError(f'{name} must print a line like {{"text": "..."}} for each line that it reads') from None
 
 

@@ -43,13 +43,13 @@ class Scale:
     shard_share: float = 1.0
     sizes: Sequence[int] = ()
     shards: slice = field(default_factory=lambda: slice(None))
-    sources: Mapping[str, "Scale"] = field(default_factory=dict)
+    sources: Mapping[str, Scale] = field(default_factory=dict)
 
-    def of(self, source: str | None) -> "Scale":
+    def of(self, source: str | None) -> Scale:
         return self.sources.get(source or "", self)
 
     @property
-    def pools(self) -> Mapping[str, "Scale"]:
+    def pools(self) -> Mapping[str, Scale]:
         return self.sources or {"": self}
 
     def tokens(self, rule: Rule, kept_parts: Sequence[Yield]) -> float:

@@ -64,11 +64,11 @@ class Tally:
         self.rewrites: Rewrites | None = None
 
     @cached_property
-    def _of_rewrites(self) -> "Tally":
+    def _of_rewrites(self) -> Tally:
         assert self.rewrites
         return Tally(self._config, self._workspace, self.rewrites.scored)
 
-    def of(self, portion: Portion) -> "Tally":
+    def of(self, portion: Portion) -> Tally:
         return self._of_rewrites if portion.rewritten else self
 
     def _preference(self, rule: Rule) -> Preference:

@@ -37,7 +37,7 @@ def _separability(evaluation: Evaluation, corpus: Corpus, workers: Workers) -> f
         return float(len(target) < 10)
     matrix = features(target + pool)
     matrix = matrix[:, matrix.getnnz(axis=0) > 0]
-    model = LogisticRegression(C=10, class_weight="balanced", solver="liblinear")
+    model = LogisticRegression(alpha=0.1, class_weight="balanced", solver="newton-cg")
     likeness = cross_val_predict(model, matrix, [1] * len(target) + [0] * len(pool), method="decision_function")
     return float(np.mean(likeness[len(target) :] < np.quantile(likeness[: len(target)], 0.1)))
 

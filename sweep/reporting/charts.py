@@ -109,7 +109,7 @@ def score_distribution(name: str, distribution: Distribution, arms: Sequence[Arm
     ]
     scores, share = (
         distribution.sign * distribution.scores,
-        np.cumsum(distribution.tokens) / max(1, distribution.tokens.sum()),
+        np.cumsum(distribution.tokens) / max(1, int(distribution.tokens.sum())),
     )
     shown = [*scores[np.minimum(np.searchsorted(share, [0.005, 0.995]), len(scores) - 1)]]
     shown += [float(np.clip(end, scores.min(), scores.max())) for end, _ in cuts]

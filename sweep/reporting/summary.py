@@ -94,7 +94,7 @@ def about_sweep(plan: Plan) -> list[str]:
     )
     pace = outline.pace
     device = f"{pace.workers} {'CPU worker' if pace.kind == 'cpu' else pace.name}{'s' * (pace.workers > 1)}"
-    basis = "as timed here" if pace.measured else "at the built-in trainer's usual speed"
+    basis = "as timed here" if pace.measured else "as a rough guess for the built-in trainer"
     said.append(f"On {device}, that takes about {duration(pace.seconds(outline.likely_flops))}, {basis}.")
     share = outline.likely_flops / plan.budget.flops
     more = f"{share:,.1f} times the real run's compute; lower sweep.flops to spend less"

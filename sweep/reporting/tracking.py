@@ -107,7 +107,7 @@ class Tracker:
         self._results: Sequence[Result] = ()
         self._behind = False
 
-    def __enter__(self) -> "Tracker":
+    def __enter__(self) -> Tracker:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:

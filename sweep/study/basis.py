@@ -75,7 +75,7 @@ class Basis:
         """Names the pool and the budget together."""
         return digest(self.pool, *self.budget)
 
-    def change_from(self, stored: "Basis", parts: Iterable[str]) -> str | None:
+    def change_from(self, stored: Basis, parts: Iterable[str]) -> str | None:
         """In words, which of `parts` is not as it was. An evaluation that is merely left out changes nothing."""
         changed = (part for part in parts if getattr(self, part) not in (None, getattr(stored, part)))
         return " and ".join(_WORDS[part] for part in changed) or None

@@ -52,7 +52,7 @@ def guarded_sets(storage: Path, config: Config) -> list[Guarded]:
         return []
     named = {
         one.key: guarded_of(one.items, one.documents)
-        for one in map(load_evaluation, config.eval, config.eval.values())
+        for one in map(load_evaluation, config.eval, config.eval.values(), strict=True)
         if one.items
     }
     sets = [named[file.stem] for file in files if file.stem in named] if files else list(named.values())

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from pydantic import TypeAdapter
 
@@ -51,8 +51,6 @@ class Files(NamedTuple):
 # A folder that holds any of these and is not a study belongs to someone else.
 OWN_NAMES = (*map(str, Files()), "trials", "overlap", "rewrites", *CACHES)
 
-Value = TypeVar("Value")
-
 
 @dataclass(frozen=True)
 class State:
@@ -66,7 +64,7 @@ class State:
     upgraded: Sequence[str] = ()
 
 
-def _typed(kind: type[Value], path: Path, value: Any = None) -> Value:
+def _typed[Value](kind: type[Value], path: Path, value: Any = None) -> Value:
     with reading_back(path):
         return TypeAdapter(kind).validate_python(value or read_json(path))
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Rows = Sequence[Mapping[str, Any]]
 
 
-def frame(rows: Rows) -> "pd.DataFrame":
+def frame(rows: Rows) -> pd.DataFrame:
     import pandas as pd
 
     return pd.DataFrame(list(rows))

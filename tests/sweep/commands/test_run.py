@@ -156,7 +156,7 @@ def test_adding_or_reweighting_an_evaluation_trains_nothing(
     watched = keepline.run(config)
     assert watched.decision.pick == first.decision.pick
     assert len(watched.evaluations[1].items) == 20
-    assert "disagree: code, which is only watched, prefers no-filter" in " ".join(watched.summary)
+    assert "disagree: code, which is only watched, prefers no filter" in " ".join(watched.summary)
 
     reweighted = keepline.run(config, "eval.code.weight=9", "eval.speeches.weight=1")
     assert (reweighted.threshold, reweighted.decision.unit) == (None, "weighted relative loss")

@@ -9,10 +9,10 @@ import torch
 from keepline.devices import Device, usable
 from keepline.trainers.shapes import Shape
 
-# Below so many tokens in a stack, compiling takes longer than it saves. Measured on a CPU, and chosen for a GPU.
+# Measured on a CPU, and chosen for a GPU: below so many tokens in a stack, compiling takes longer than it saves.
 COMPILE_FROM_TOKENS = {"cpu": 1_000_000, "cuda": 200_000_000}
-# Chosen, from a count of its tensors: what the backward pass keeps of a token, in bytes for each layer and unit of width.
-ACTIVATION_BYTES = 48
+# Measured in bf16, uncompiled: the bytes that the backward pass keeps for a token, a layer and a unit of width.
+ACTIVATION_BYTES = 50
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def _show_outcome(config: Config, outcome: Outcome) -> int:
     if outcome.budget_map:
         show_map(outcome.budget_map)
     show_decision(outcome.decision)
-    show_sources("the pick draws", outcome.decision.pick)
+    show_sources("source, under the pick", outcome.decision.pick)
     say(outcome.remarks)
     say([*outcome.answer, f"Report: {Files.under(config.out).report}"])
     return int(outcome.decision.diverged > 0)
@@ -80,7 +80,7 @@ def init(arguments: Namespace) -> None:
 
 def plan(arguments: Namespace) -> None:
     _show_plan(config := _config(arguments), made := api.plan(config))
-    show_sources("no filter draws", made.all_arms[0])
+    show_sources("source, with no filter", made.all_arms[0])
     say([*summary.about_sweep(made), *summary.about_map(made), f"Report: {Files.under(config.out).report}"])
 
 

@@ -107,6 +107,12 @@ class Arm:
         return {name: asdict(one) for name, one in (self.sources or whole).items()}
 
 
+def named(arm: str) -> str:
+    """An arm's id as it stands in a sentence."""
+    name = arm.replace(NO_FILTER, "no filter")
+    return f"“{name}”" if ", " in name else name
+
+
 def keeps_most(arms: Sequence[Arm]) -> Arm:
     return max(arms, key=lambda arm: (arm.unique_tokens, arm.rule.cut is None))
 

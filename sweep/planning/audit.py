@@ -19,7 +19,7 @@ from keepline.filtering.workspace import Workspace
 from keepline.quantities import percent
 from keepline.rules import Rule, Tier, as_typed
 from keepline.sweep.config.settings import AuditSettings
-from keepline.sweep.method.arms import Arm
+from keepline.sweep.method.arms import Arm, named
 from keepline.sweep.planning.tally import Tally
 from keepline.workers import Workers
 
@@ -215,7 +215,7 @@ def _warning(settings: AuditSettings, sample: _Sample, by: str, group: Group, ar
     if by in settings.fields:
         remedy += f", and filter.per_source: true with corpus.source_field: {by} its share"
     return (
-        f"The {by} “{group.name}” ({percent(group.share)} of the tokens) is nearly wiped out by {arm.id}, "
+        f"The {by} “{group.name}” ({percent(group.share)} of the tokens) is nearly wiped out by {named(arm.id)}, "
         f"which keeps {percent(group.kept[arm.id])} of it; {remedy}."
     )
 
@@ -249,7 +249,9 @@ def audit_arms(
     if probes := _probes(settings, workspace, scored, arms):
         groups["probe"] = probes
         scorable = [probe for probe in probes if focus.id in probe.kept and watched]
-        warnings += [f"{focus.id} keeps {percent(one.kept[focus.id])} of the probe “{one.name}”." for one in scorable]
+        warnings += [
+            f"{named(focus.id)} keeps {percent(one.kept[focus.id])} of the probe “{one.name}”." for one in scorable
+        ]
 
     present, kept = sample.tokens[0] > 0, dict(zip((arm.id for arm in arms), sample.tokens[1:] > 0, strict=True))
     examples = {

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from keepline.quantities import flops, percent, short
 from keepline.sweep.forecasting.decision import Check, Decision, Gain
 from keepline.sweep.forecasting.outlook import Outlook
-from keepline.sweep.method.arms import NO_FILTER, SAME_REPEATS, Arm
+from keepline.sweep.method.arms import NO_FILTER, SAME_REPEATS, Arm, named
 from keepline.sweep.method.budget import Budget
 
 
@@ -42,11 +42,6 @@ def loss_text(share: float) -> str:
 
 def relative_text(gain: Gain) -> str:
     return f"{loss_text(gain.value)} ({loss_text(gain.low or 0)} to {loss_text(gain.high or 0)})"
-
-
-def named(arm: str) -> str:
-    name = arm.replace(NO_FILTER, "no filter")
-    return f"“{name}”" if ", " in name else name
 
 
 def action(arm: str) -> str:

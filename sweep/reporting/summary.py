@@ -4,9 +4,10 @@ from keepline.filtering.readers.shards import Listing
 from keepline.quantities import duration, flops, percent, short
 from keepline.sweep.config.settings import Config
 from keepline.sweep.forecasting.budget_map import Point
+from keepline.sweep.method.arms import named
 from keepline.sweep.method.budget import SAFE_EPOCHS
 from keepline.sweep.planning.plan import Plan
-from keepline.sweep.reporting.sentences import about_outlook, epochs_text, named
+from keepline.sweep.reporting.sentences import about_outlook, epochs_text
 
 SET_ASIDE = {
     "empty": "empty",
@@ -39,7 +40,7 @@ def _overdrawn(plan: Plan) -> list[str]:
         for name, one in ((name, one) for name, one in arm.sources.items() if one.epochs > SAFE_EPOCHS):
             weight, under = (
                 one.tokens / plan.budget.tokens,
-                f"under {arm.id}" if arm.rule.cut else "even with no filter",
+                f"under {named(arm.id)}" if arm.rule.cut else "even with no filter",
             )
             said[name, arm.plan.weights[name]] = (
                 f"{name} is repeated too often: a weight of {percent(weight)} means {epochs_text(one.epochs)} epochs "

@@ -2,6 +2,7 @@
 import logging
 import os
 import random
+import shutil
 import signal
 from pathlib import Path
 
@@ -118,6 +119,18 @@ def untracked(monkeypatch):
     """Creating an MLflow store takes seconds, so tests of other things go without."""
     for method in ("log_trials", "log_decision"):
         monkeypatch.setattr(run.Tracker, method, lambda *args: None)
+
+
+@pytest.fixture
+def browser():
+    """Chromium, which can reach nothing but this machine; or None if there is none on PATH."""
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-background-networking", "--disable-component-update"]
+    quiet.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    path = shutil.which("chromium") or shutil.which("google-chrome")
+    with sync_playwright() as playwright:
+        yield path and playwright.chromium.launch(executable_path=path, args=quiet)
 
 
 @pytest.fixture

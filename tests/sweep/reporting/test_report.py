@@ -1,5 +1,4 @@
 import csv
-import shutil
 from pathlib import Path
 
 import pytest
@@ -61,10 +60,8 @@ def test_the_audit_names_what_is_wiped_out_and_what_would_save_it(config, docume
     assert shown == [score for score in scores if score < 2.4][-3:] + [score for score in scores if score >= 2.4][:3]
 
 
-def test_the_report_in_a_browser(runnable, launched, untracked, documents, tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    if not (browser_path := shutil.which("chromium") or shutil.which("google-chrome")):
+def test_the_report_in_a_browser(runnable, launched, untracked, documents, tmp_path, browser):
+    if not browser:
         pytest.skip("no Chromium on PATH")
     marked = [
         one | {"text": HOSTILE + one["text"][:300], "source": "=1+1" + HOSTILE, "quality": 2.0}
@@ -77,45 +74,38 @@ def test_the_report_in_a_browser(runnable, launched, untracked, documents, tmp_p
     outcome = keepline.run(runnable, "audit.documents=400", "sweep={map: true, seeds: 2, confirm: 1}", "trainer=null")
     out, problems = Path(runnable["out"]), []
 
-    with sync_playwright() as playwright:
-        quiet = [
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--host-resolver-rules=MAP * ~NOTFOUND",
-        ]
-        browser = playwright.chromium.launch(executable_path=browser_path, args=quiet)
-        page = browser.new_page(viewport={"width": 390, "height": 844}, has_touch=True)
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-        page.goto((out / "report.html").as_uri())
-        page.wait_for_function("() => document.querySelectorAll('.chart svg').length == 8")
-        assert page.inner_text("h1") == f"Keep {outcome.decision.pick.id}"
-        assert outcome.decision.pick.id in page.inner_text("#pick")
-        assert HOSTILE.replace("\x1b", "\\x1b") in page.inner_text("body")
-        assert page.evaluate("() => [window.hacked, document.documentElement.scrollWidth]") == [None, 390]
+    page = browser.new_page(viewport={"width": 390, "height": 844}, has_touch=True)
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+    page.goto((out / "report.html").as_uri())
+    page.wait_for_function("() => document.querySelectorAll('.chart svg').length == 8")
+    assert page.inner_text("h1") == f"Keep {outcome.decision.pick.id}"
+    assert outcome.decision.pick.id in page.inner_text("#pick")
+    assert HOSTILE.replace("\x1b", "\\x1b") in page.inner_text("body")
+    assert page.evaluate("() => [window.hacked, document.documentElement.scrollWidth]") == [None, 390]
 
-        decision, first_screen = outcome.decision, page.inner_text("#answer")
-        shown = [loss_text(decision.relative_gain.value), loss_text(decision.regret_bound), "Safe to keep", "code"]
-        assert all(text in first_screen for text in shown)
-        chart = page.locator("[data-chart=forecast]").bounding_box()
-        assert chart["y"] + chart["height"] < 844
+    decision, first_screen = outcome.decision, page.inner_text("#answer")
+    shown = [loss_text(decision.relative_gain.value), loss_text(decision.regret_bound), "Safe to keep", "code"]
+    assert all(text in first_screen for text in shown)
+    chart = page.locator("[data-chart=forecast]").bounding_box()
+    assert chart["y"] + chart["height"] < 844
 
-        for scheme in ("light", "dark"):
-            page.emulate_media(color_scheme=scheme)
-            assert page.evaluate(CLIPPED) == [] and page.evaluate(LEAST_CONTRAST) > 100
-        assert all(len(colours) == 1 for colours in page.evaluate(COLOURS).values())
-        for name, said in (("results", "seed"), ("curves", "nats")):
-            page.locator(f"[data-chart={name}] .mark-symbol.role-mark").last.locator("path").last.tap(force=True)
-            assert all(text in page.inner_text(f"[data-chart={name}] + .tip") for text in (said, "36.9k parameters"))
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        assert page.evaluate(CLIPPED) == [] and page.evaluate(LEAST_CONTRAST) > 100
+    assert all(len(colours) == 1 for colours in page.evaluate(COLOURS).values())
+    for name, said in (("results", "seed"), ("curves", "nats")):
+        page.locator(f"[data-chart={name}] .mark-symbol.role-mark").last.locator("path").last.tap(force=True)
+        assert all(text in page.inner_text(f"[data-chart={name}] + .tip") for text in (said, "36.9k parameters"))
 
-        page.locator("#budget").fill(page.get_attribute("#budget", "max"))
-        assert page.inner_text("#at-budget tr[data-arm] td:nth-child(4)") == "56.2"
-        for typed, tokens in (("45k", 45e3), ("1,200,000", 1.2e6), ("0.3 M", 3e5)):
-            page.locator("#tokens").fill(typed)
-            worth = effective(tokens, outcome.plan.all_arms[0].unique_tokens)
-            assert page.inner_text("#at-budget tr[data-arm] td:nth-child(6)") == short(float(worth))
-            assert page.inner_text("#pick") == f"Pick: {outcome.budget_map.at(tokens).pick}"
-            assert page.inner_text("#basis") == "(forecast)"
+    page.locator("#budget").fill(page.get_attribute("#budget", "max"))
+    assert page.inner_text("#at-budget tr[data-arm] td:nth-child(4)") == "56.2"
+    for typed, tokens in (("45k", 45e3), ("1,200,000", 1.2e6), ("0.3 M", 3e5)):
+        page.locator("#tokens").fill(typed)
+        worth = effective(tokens, outcome.plan.all_arms[0].unique_tokens)
+        assert page.inner_text("#at-budget tr[data-arm] td:nth-child(6)") == short(float(worth))
+        assert page.inner_text("#pick") == f"Pick: {outcome.budget_map.at(tokens).pick}"
+        assert page.inner_text("#basis") == "(forecast)"
     assert len(outcome.answer) < 8
     assert all(decision.pick.id in warning for warning in outcome.plan.audit.warnings) and outcome.plan.audit.warnings
     assert not problems

@@ -24,7 +24,7 @@ def runs_in(uri):
 
 
 def test_the_store_mirrors_the_records_and_a_server_that_was_down_is_caught_up(
-    runnable, launched, tmp_path, monkeypatch, caplog
+    runnable, launched, tmp_path, monkeypatch, caplog, browser
 ):
     monkeypatch.chdir(tmp_path)
     runnable |= {
@@ -73,7 +73,13 @@ def test_the_store_mirrors_the_records_and_a_server_that_was_down_is_caught_up(
                     break
                 except OSError:
                     time.sleep(0.5)
-            assert ui.stdout.readline().endswith(f"searchFilter=tags.compared%20%3D%20%27{parent.info.run_id}%27\n")
+            link = ui.stdout.readline().split()[-1]
+            assert link.endswith(f"searchFilter=tags.compared%20%3D%20%27{parent.info.run_id}%27")
+            if browser:
+                (page := browser.new_page(viewport={"width": 1400, "height": 1000})).goto(link)
+                for run in children:
+                    page.get_by_text(run.info.run_name, exact=True).wait_for(timeout=60_000)
+                page.close()
             servers = psutil.Process(ui.pid).children(recursive=True)
             assert {one.laddr.ip for server in servers for one in server.net_connections()} == {"127.0.0.1"}
             launched.clear()

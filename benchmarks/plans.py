@@ -1,9 +1,8 @@
 """Sampling plans on real text: a threshold for each source, an anneal, and rewrites.
 
-    python benchmarks/plans.py DATA WORK [sources anneal rewrites]
+    python benchmarks/plans.py DATA WORK [by_ratio by_stop_words anneal rewrites]
 
-DATA is laid out as docs/evidence.md describes. Run again, it resumes. On two cores the parts take about 25, 5 and 10
-minutes.
+DATA is laid out as docs/evidence.md describes. Run again, it resumes. On two cores each part takes 5 to 30 minutes.
 """
 
 import argparse
@@ -37,8 +36,19 @@ def decided(config: dict) -> keepline.api.Outcome:
     return outcome
 
 
-def sources(data: Path, work: Path) -> None:
-    """Tokens per character under an English tokenizer drop one source's junk, and the other's German."""
+def by_ratio(data: Path, work: Path) -> None:
+    """Tokens per character under an English tokenizer. Junk scores worse than German does."""
+    by_source(data, work / "sources", {"score": {"tokens_per_char": "openai-community/gpt2"}}, 307_200, 115_000)
+
+
+def by_stop_words(data: Path, work: Path) -> None:
+    """The share of English stop words. German scores as badly as junk."""
+    scorer = {"score": {"python": f"{Path(__file__).resolve().with_name('stop_words.py')}:score"}, "keep": "above"}
+    by_source(data, work / "stop-words", scorer, 208_896, 77_000)
+
+
+def by_source(data: Path, out: Path, scorer: dict, params: int, proxy_params: int) -> None:
+    """An English crawl with junk in it, and German pages."""
     pages = map(json.loads, gzip.decompress((data / "web" / "htmldate.jsonl.gz").read_bytes()).splitlines())
     paragraphs = [line for page in pages for line in page["text"].splitlines() if len(line) > 300]
     german = pd.DataFrame({"text": [text for text in dict.fromkeys(paragraphs) if language_of(text) == "German"]})
@@ -48,23 +58,24 @@ def sources(data: Path, work: Path) -> None:
         "german": data / "web" / "trafilatura.jsonl.gz",
     }
     config = QUIET | {
-        "out": work / "sources",
+        "out": out,
         "corpus": {"path": named, "weights": {"crawl": "75%", "german": "25%"}},
         "tokenizer": {"vocab_size": 2047},
-        "filter": {"score": {"tokens_per_char": "openai-community/gpt2"}},
-        "budget": {"params": 307_200, "tokens": 6_100_000},
+        "filter": scorer,
+        "budget": {"params": params, "tokens": round(20 * params, -5)},
         "eval": {
             "news": {"path": data / "eval" / "bbc_news.jsonl.gz", "weight": 1},
             "german": {"path": german, "weight": 1},
         },
-        "trainer": {"params": 115_000},
+        "trainer": {"params": proxy_params},
     }
     pick = decided(config).decision.pick
 
     def at_the_full_budget(session: Session) -> None:
         (plan, candidates), settings = session.plan(), session.config
         cuts = [candidates.candidate(settings.filter, parse_threshold(cut), "exact") for cut in SINGLE_CUTS]
-        arms = [plan.all_arms[0], *(arm for arm in candidates.measure(cuts) if not arm.skipped), pick]
+        rivals = [plan.all_arms[0], *(arm for arm in candidates.measure(cuts) if not arm.skipped)]
+        arms = [*(arm for arm in rivals if arm.id != pick.id), pick]
         real = Rung.of(nearest_shape(plan.budget.params), plan.budget.tokens, settings.trainer.recipe)
         trials = trials_of(arms, real, range(BACKTEST_SEEDS, BACKTEST_SEEDS + 3), "backtest")
         results = session.runner(candidates, plan.evaluations, len(trials) * real.flops).train(trials)
@@ -115,7 +126,7 @@ def rewrites(data: Path, work: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (sources, anneal, rewrites)}
+    parts = {part.__name__: part for part in (by_ratio, by_stop_words, anneal, rewrites)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)

@@ -125,8 +125,8 @@ class Corpus:
         marks = sorted(shard.fingerprint for shard in self.shards)
         return self.given_key or digest(CACHE_VERSION, self.reading.text_field, marks)
 
-    def sample(self, chars: int, workers: Workers, seed: int = 0) -> list[str]:
-        texts = sample_texts(self.listing, self.reading, chars, workers, seed).get("")
+    def sample(self, chars: int, workers: Workers, seed: int = 0, whole: bool = False) -> list[str]:
+        texts = sample_texts(self.listing, self.reading, chars, workers, seed, whole=whole).get("")
         if not texts:
             raise InputError(f"{', '.join(self.reading.path)} holds no text in the field {self.reading.text_field!r}")
         return texts

@@ -50,14 +50,15 @@ def _check_sources(count: int, reading: ReaderSettings) -> None:
 
 
 def _shard_sample(
-    reading: ReaderSettings, chars: int, seed: int, by_source: bool, shard: Shard, shard_split: ShardSplit
+    reading: ReaderSettings, chars: int, seed: int, by_source: bool, whole: bool, shard: Shard, shard_split: ShardSplit
 ) -> dict[str, dict[int, str]]:
     samples: dict[str, Lowest] = defaultdict(partial(Lowest, chars))
     for batch in read_documents(shard, reading, (), shard_split):
         groups = batch.sources if by_source else [""] * len(batch)
-        for text, encoded, group in zip(batch.texts, batch.encoded, groups, strict=True):
-            if text:
-                samples[group].offer(xxhash.xxh3_64_intdigest(encoded, seed + 1), text)
+        for text, group in zip(batch.texts, groups, strict=True):
+            step = EXCERPT_CHARS if whole else len(text) + 1
+            for piece in (text[start : start + step] for start in range(0, len(text), step)):
+                samples[group].offer(xxhash.xxh3_64_intdigest(piece.encode(), seed + 1), piece)
         _check_sources(len(samples), reading)
     return {group: sample.texts for group, sample in samples.items()}
 
@@ -73,12 +74,21 @@ def shards_to_sample(shards: Sequence[Shard]) -> list[int]:
 
 
 def sample_texts(
-    listing: Listing, reading: ReaderSettings, chars: int, workers: Workers, seed: int = 0, by_source: bool = False
+    listing: Listing,
+    reading: ReaderSettings,
+    chars: int,
+    workers: Workers,
+    seed: int = 0,
+    by_source: bool = False,
+    whole: bool = False,
 ) -> dict[str, list[str]]:
-    """About `chars` characters of excerpts: from each source, or from all of them under the key ""."""
+    """About `chars` characters of excerpts: from each source, or from all of them under the key "".
+
+    A document gives one excerpt at most, unless it may be taken `whole`.
+    """
     shards = [listing.shards[index] for index in shards_to_sample(listing.shards)]
     samples: dict[str, Lowest] = defaultdict(partial(Lowest, chars))
-    for part in scan_splits(workers, partial(_shard_sample, reading, chars, seed, by_source), shards, shards):
+    for part in scan_splits(workers, partial(_shard_sample, reading, chars, seed, by_source, whole), shards, shards):
         for group, texts in part.items():
             for key, text in texts.items():
                 samples[group].offer(key, text)

@@ -73,7 +73,7 @@ class Classifier(TextScorer):
             write_json(card, {"weights": f"{card.stem}-passages.npy", "passage_chars": PASSAGE_CHARS})
         about, ready = read_json(card), self.model_copy()
         if not (file := card.with_name(about["weights"])).exists():
-            if len(good := passages(reference.sample(TRAINING_CHARS, workers))) < 10:
+            if len(good := passages(reference.sample(TRAINING_CHARS, workers, whole=True))) < 10:
                 where = ", ".join(self.reference.path)
                 raise InputError(f"{where} is too little to train on; give 20 kB of text or more")
             model = fit(good, passages(corpus.sample(TRAINING_CHARS, workers, seed=1)))

@@ -22,6 +22,8 @@ from keepline.sweep.planning.tally import CONTROL, Tally
 # Chosen: shares of tokens to try. The second set reaches further when the pool is over five times the budget.
 SHARES = (0.85, 0.7, 0.5, 0.3)
 SHARES_WHEN_AMPLE = (0.8, 0.55, 0.3, 0.1)
+# Chosen: a search by source also races one score for all, which may fall between the levels that it tries.
+SHARES_BY_ONE_SCORE = (0.85, 0.6)
 TRAINABLE_EPOCHS = 1000
 # Chosen: a curve's bands end at these shares of what is kept, and an anneal keeps one of these.
 BAND_EDGES = (0.125, 0.25, 0.5)
@@ -161,6 +163,8 @@ class Candidates:
                         yield self.candidate(settings, one, dedup, weights), settings.thresholds is not None
         for levels in design(searched) if searched else ():
             yield self._at_levels(levels, config.corpus.dedup[0], None), min(levels.values()) == 1
+        for share in SHARES_BY_ONE_SCORE if searched and not self.tally.cuts_by_source(config.filter) else ():
+            yield self.candidate(config.filter, Threshold(share, is_share=True), config.corpus.dedup[0]), False
 
     def _stricter(self, arm: Arm, part: float) -> Cut:
         """The cut that keeps the best `part` of what `arm` keeps, in each source that it tells apart."""

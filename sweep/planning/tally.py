@@ -130,6 +130,11 @@ class Tally:
             for name in self.distribution(settings, base, by_source=True)
         }
 
+    def cuts_by_source(self, settings: ScoreSettings) -> bool:
+        """Whether no one score can serve all sources."""
+        own = (self._config.filter_of(settings, name) for name in self._config.corpus.sources)
+        return settings.per_source or any(one is not settings for one in own)
+
     def cut(self, settings: ScoreSettings, threshold: Threshold, base: Rule) -> Cut:
         """Turn a threshold into bounds. A share is a share of the tokens that `base` keeps."""
         cut, config = _open_cut(settings), self._config
@@ -142,9 +147,7 @@ class Tally:
                     name: _bounds(one, given[name]) for name, one in scores.items() if name in given and len(one.scores)
                 },
             )
-        per_source = settings.per_source or any(
-            config.filter_of(settings, name) is not settings for name in config.corpus.sources
-        )
+        per_source = self.cuts_by_source(settings)
         if per_source and not threshold.is_share:
             raise InputError(
                 "with per_source, or a source that has its own scorer, each source gets its own score; "

@@ -53,6 +53,12 @@ def test_the_trained_classifier_equals_scikit_learn_and_finds_the_reference(
     assert np.quantile(scores[prose], 0.1) > np.quantile(scores[~prose], 0.9)
 
 
+def test_a_reference_may_be_one_long_text_file(config, documents, held_out, tmp_path):
+    (reference := tmp_path / "reference.txt").write_text("\n".join(one["text"] for one in read_jsonl(held_out)))
+    scores, prose = scored(config, {"classifier": str(reference)}), [one["source"] == "addresses" for one in documents]
+    assert np.quantile(scores[prose], 0.1) > np.quantile(scores[np.logical_not(prose)], 0.9)
+
+
 @pytest.fixture
 def with_a_long_document(config, documents, tmp_path):
     """The last document is the ten before it, each one passage long."""

@@ -224,7 +224,8 @@ def test_the_search_finds_the_source_that_a_cut_helps_and_the_one_that_it_harms(
     outcome = keepline.run(traced, judged_by({"web": 0.2, "code": -0.2, "wiki": -0.1}))
     kept = {name: one.kept for name, one in outcome.decision.pick.sources.items()}
     assert kept == {"web": pytest.approx(0.3, abs=0.01), "code": 1, "wiki": 1}
-    assert len(outcome.decision.arms) <= 10 and outcome.verdict != "unresolved"
+    assert sum(one.arm.threshold is not None for one in outcome.decision.arms) == 2
+    assert len(outcome.decision.arms) <= 12 and outcome.verdict != "unresolved"
 
 
 @pytest.mark.parametrize("helps", [False, True])

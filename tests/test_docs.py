@@ -1,10 +1,15 @@
 import re
+import shlex
+import shutil
+from pathlib import Path
 from typing import get_args
 
+import pandas as pd
 import pytest
 from pydantic import BaseModel
-from samples import TESTS
+from samples import TESTS, write_jsonl
 
+from keepline.cli import WITH_CONFIG, main
 from keepline.sweep.config.runs import FitSettings
 from keepline.sweep.config.settings import Config, EvalSettings
 
@@ -37,3 +42,29 @@ def test_every_link_leads_somewhere(page):
         anchors = ["", *(re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings)]
         broken += [] if target.exists() and anchor in anchors else [f"{path}#{anchor}"]
     assert not broken
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_a_pages_commands_work(page, documents, held_out, launched, untracked, tmp_path, monkeypatch, capsys):
+    """In order, on a small corpus of the same layout. A config that the page shows replaces the one from `init`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CXX", "none")  # `doctor` would take half a minute to compile
+    prose, code = ([one for one in documents if one["source"] == name] for name in ("addresses", "code"))
+    write_jsonl(tmp_path / "data" / "a.jsonl", documents)
+    write_jsonl(tmp_path / "sample" / "wiki.jsonl.gz", prose[:80])
+    write_jsonl(tmp_path / "sample" / "code.jsonl", [{"content": one["text"]} for one in code[:50]])
+    (tmp_path / "sample" / "web").mkdir()
+    pd.DataFrame(prose[80:] + code[50:]).to_parquet(tmp_path / "sample" / "web" / "000_00000.parquet")
+    shutil.copy(held_out, "held_out.jsonl")
+    small = ["budget.params=37k", "budget.tokens=30k", "sweep={map: false}", "tokenizer.vocab_size=1000"]
+    small.append(f"trainer.function={TESTS / 'samples.py'}:bigram_trainer")
+
+    for kind, block in re.findall(r"```(sh|yaml)\n(.*?)```", (ROOT / page).read_text(), re.S):
+        if kind == "yaml":
+            Path("keepline.yaml").write_text(block)
+        for _, *words in (shlex.split(line, comments=True) for line in re.findall(r"^keepline .*", block, re.M)):
+            assert main(words + small * (words[0] in WITH_CONFIG)) == 0, words
+
+    said, export = capsys.readouterr().out, tmp_path / "runs" / "keepline" / "export"
+    assert "The verdict is" in said and (export / "manifest.json").exists()
+    assert "All is well" in said if page == "README.md" else "# anneal" in (export / "megatron.txt").read_text()

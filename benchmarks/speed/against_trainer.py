@@ -16,7 +16,7 @@ from timing import CORES, Bench, timed
 
 # By parameters: the Trainer's tokens, and its learning rates.
 SIZES = {115_000: (2_300_000, (0.003, 0.006, 0.012, 0.024)), 460_000: (2_200_000, (0.001, 0.002, 0.004, 0.008))}
-SHARES = (0.35, 0.55, 0.8, 1.0)
+SHARES = (0.4, 0.7, 1.0, 1.5)
 EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers_trainer.py"
 
 

@@ -266,7 +266,7 @@ def _notes(forecast: Forecast) -> list[str]:
             f"parameter, so the step up in size is taken as {UNCALIBRATED:g} times as uncertain."
         )
     if pick.family and not neighbours(pick, forecast.arms)[1]:
-        notes.append(f"The pick is the strictest cut tried (keeping {percent(pick.share)}); a stricter may be better.")
+        notes.append(f"No threshold stricter than the pick's ({percent(pick.share)}) was tried; one may be better.")
     return notes
 
 

@@ -169,15 +169,17 @@ class Forecast:
         pick = min(flat, key=lambda index: losses[index])
         for extra in EXTRAS:
             tried = [index for index in self.allowed if self.arms[index].plan.extra == extra]
-            proven = [index for index in tried if self._chance_behind(index, pick) < DIFFERENCE_ALPHA / len(tried)]
-            pick = min([pick, *proven], key=lambda index: losses[index])
+            # Each is tested alone, and all of one kind together, which finds a gain that they share far sooner.
+            groups = [*([index] for index in tried), *([tried] if tried[1:] else [])]
+            proven = [own for own in groups if self._chance_behind(own, pick) < DIFFERENCE_ALPHA / len(groups)]
+            pick = min([pick, *(index for own in proven for index in own)], key=lambda index: losses[index])
         return pick
 
-    def _chance_behind(self, arm: int, other: int) -> float:
+    def _chance_behind(self, arms: list[int], other: int) -> float:
+        """Of their mean."""
         quality, factor, _ = self.chooser.draws
-        return float(
-            np.mean(quality[:, arm] - quality[:, other] + factor[:, 0] * (self.costs[arm] - self.costs[other]) >= 0)
-        )
+        losses = quality + factor * self.costs
+        return float(np.mean(losses[:, arms].mean(axis=1) >= losses[:, other]))
 
     @cached_property
     def pick(self) -> Arm:

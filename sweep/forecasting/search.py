@@ -13,7 +13,7 @@ from operator import itemgetter
 from keepline.sweep.forecasting.forecast import Forecast, Question
 from keepline.sweep.method.arms import Arm, keeps_most
 from keepline.sweep.method.ladder import FIRST_SEEDS, Ladder, Rung, SweepSettings, trials_for_checks
-from keepline.sweep.method.sampling import best_levels
+from keepline.sweep.method.sampling import ANNEAL_SHARES, best_levels
 from keepline.sweep.method.trials import CONFIRM_SEEDS, Result, Trial, TrialRunner, flops_of, trials_of
 
 # All chosen.
@@ -69,7 +69,9 @@ class Search:
         self._question, self._sweep, self._runner = question, sweep, runner
         self._ladder, self._top, self._asked = question.ladder, question.ladder.top, list[Trial]()
         self._forecast: Forecast
-        self._only_confirming = False
+        self._only_confirming, last = False, self.baseline.last_share
+        # In runs on the top rung: what is set aside until the anneals have been trained.
+        self._for_anneals = FIRST_SEEDS * (1 + len(ANNEAL_SHARES) * (last if question.branches else 1)) if last else 0
         self._few_rounds, self._seeds, self._gathered = few_rounds, first_seeds(sweep, few_rounds), list[Trial]()
 
     def run(self) -> list[Result]:
@@ -128,9 +130,9 @@ class Search:
         return flops_of([*self._asked, *more], self._question.branches)
 
     @property
-    def _reserved(self) -> int:
+    def _reserved(self) -> float:
         confirming = self._forecast.pick != self.baseline and all(trial.role != "confirm" for trial in self._asked)
-        return 2 * self._sweep.confirm * confirming + trials_for_checks(self._sweep)
+        return 2 * self._sweep.confirm * confirming + self._for_anneals + trials_for_checks(self._sweep)
 
     def _fed(self, trials: Sequence[Trial]) -> bool:
         return all(trial.unique_tokens <= self._runner.available_tokens(trial) for trial in trials)
@@ -163,6 +165,7 @@ class Search:
         if not self.baseline.last_share:
             return
         self._race()
+        self._for_anneals = 0
         pick, seeds = self._forecast.pick, range(min(self._sweep.seeds, FIRST_SEEDS))
         trials = self._new(trials_of([pick], self._top, seeds, "race"))
         for arm in self._runner.anneals(pick):
@@ -275,7 +278,7 @@ class Search:
 
     def _map(self) -> list[Trial]:
         """On the largest rung that leaves enough for the race."""
-        reserved = 2 * self._sweep.confirm + trials_for_checks(self._sweep) + len(self.arms)
+        reserved = 2 * self._sweep.confirm + trials_for_checks(self._sweep) + len(self.arms) + self._for_anneals
         rungs = [rung for rung in reversed(self._ladder.grid) if self._sweep.map]
         maps = (
             self._map_trials(rung) for rung in rungs if self._affords([], reserved + 4 * rung.flops / self._top.flops)

@@ -20,6 +20,8 @@ WHOLE_CORPUS = "all"
 # Chosen: the shares of each source that the search for its own threshold tries.
 LEVELS = (1.0, 0.65, 0.3)
 MOST_SEARCHED = 13
+# Chosen: an anneal keeps one of these shares of the text.
+ANNEAL_SHARES = (0.7, 0.45, 0.25, 0.1)
 # Chosen: a stricter level has to gain this share of the loss over a looser one.
 WORTH_CUTTING = 0.001
 

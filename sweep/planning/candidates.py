@@ -13,7 +13,7 @@ from keepline.sweep.config.settings import Config, ScoreSettings, SweptFilter
 from keepline.sweep.config.thresholds import BySource, Threshold
 from keepline.sweep.method.arms import NO_FILTER, Arm
 from keepline.sweep.method.budget import effective
-from keepline.sweep.method.sampling import MOST_SEARCHED, SamplingPlan, design
+from keepline.sweep.method.sampling import ANNEAL_SHARES, MOST_SEARCHED, SamplingPlan, design
 from keepline.sweep.planning.copies import CopyCounter
 from keepline.sweep.planning.mixing import Mixer, weights_text
 from keepline.sweep.planning.scale import Scale
@@ -25,9 +25,8 @@ SHARES_WHEN_AMPLE = (0.8, 0.55, 0.3, 0.1)
 # Chosen: a search by source also races one score for all, which may fall between the levels that it tries.
 SHARES_BY_ONE_SCORE = (0.85, 0.6)
 TRAINABLE_EPOCHS = 1000
-# Chosen: a curve's bands end at these shares of what is kept, and an anneal keeps one of these.
+# Chosen: a curve's bands end at these shares of what is kept.
 BAND_EDGES = (0.125, 0.25, 0.5)
-ANNEAL_SHARES = (0.7, 0.45, 0.25, 0.1)
 # Chosen: each curve rises so many times, over the cut that keeps nearest to this share. OLMo 3's is like the last.
 CURVES = ((1.0, 8), (0.6, 3), (0.6, 8))
 

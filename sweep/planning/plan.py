@@ -23,11 +23,12 @@ from keepline.sweep.method.arms import Arm
 from keepline.sweep.method.budget import Budget, best_split
 from keepline.sweep.method.ladder import Ladder, choose_ladder, trials_wanted
 from keepline.sweep.method.pace import Pace
+from keepline.sweep.method.sampling import ANNEAL_SHARES
 from keepline.sweep.method.suite import Evaluation, Suite
 from keepline.sweep.method.trials import Trial
 from keepline.sweep.planning.allowance import Machine, paced_ladder
 from keepline.sweep.planning.audit import Audit
-from keepline.sweep.planning.candidates import ANNEAL_SHARES, Candidates
+from keepline.sweep.planning.candidates import Candidates
 from keepline.sweep.planning.rewriting import open_rewrites, rewriter_version
 from keepline.sweep.planning.scale import Scale, measure_scale
 from keepline.sweep.planning.tally import Tally, score_corpus
@@ -200,12 +201,8 @@ def _outline(
     budget, sweep, trainer = config.budget.resolve(), config.sweep, config.trainer
     _check_runnable(config, arms, budget)
     arms = [arm for arm in arms if not arm.skipped]
-    # A search by source adds one arm, and anneals cost about as much as one more, or each as much as one.
-    count = (
-        len(arms)
-        + bool(arms[0].plan.levels)
-        + bool(config.budget.anneal) * (len(ANNEAL_SHARES) if trainer.is_custom else 1)
-    )
+    # A search by source adds one arm. Anneals are cheap on the built-in trainer, but a lead takes more seeds to prove.
+    count = len(arms) + bool(arms[0].plan.levels) + bool(config.budget.anneal) * len(ANNEAL_SHARES)
     ladder, pace = paced_ladder(
         config,
         workspace,

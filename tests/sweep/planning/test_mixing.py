@@ -269,3 +269,13 @@ def test_five_anneals_share_a_trunk_and_each_ends_as_an_unbroken_run_does(traced
     five = in_session(partial(curves, slice(5)), traced)
     assert len(steps) - whole == 1.4 * whole
     assert five[3] == alone and len({curve[-1][1] for curve in five}) == 5
+
+
+def test_a_race_that_never_settles_leaves_enough_for_the_anneals(traced, launched, untracked):
+    settings = [
+        "budget.anneal=25%",
+        "filter.thresholds=[90%, 80%]",
+        "sweep={tolerance: 1e-6, seeds: 20, flops: 2.3e11}",
+    ]
+    arms = keepline.run(traced, *settings, judged_by({})).decision.arms
+    assert sum(bool(one.arm.plan.anneal) for one in arms) == 4

@@ -12,7 +12,7 @@ from keepline.sweep.forecasting.decision import Decision, decide
 from keepline.sweep.forecasting.forecast import Question
 from keepline.sweep.history.results import joined_results
 from keepline.sweep.method.suite import Evaluation, Suite
-from keepline.sweep.method.trials import DECIDING_ROLES, Result
+from keepline.sweep.method.trials import Result
 from keepline.sweep.planning.plan import Plan, question_of
 from keepline.sweep.reporting.report import origin_of
 from keepline.sweep.reporting.sentences import answer, remarks
@@ -88,9 +88,11 @@ def conclude(
 
 
 def race_of(results: Sequence[Result], decision: Decision, suite: Suite) -> list[RaceRun]:
-    top = [one for one in results if one.trial.rung == decision.rung and not one.diverged]
-    score = suite.score(top := [one for one in top if one.trial.role in DECIDING_ROLES] or top)
-    return [RaceRun(one.trial.arm.id, one.trial.seed, score(one), one.curve, one.unique_tokens) for one in top]
+    score = suite.score(top := decision.compared(results))
+    return [
+        RaceRun(one.trial.arm.id, one.trial.seed, score(one), one.curve, one.unique_tokens, one.trial.rung.params)
+        for one in top
+    ]
 
 
 def record(config: Config, study: Study, outcome: Outcome, suite: Suite, removed: Sequence[str]) -> Answers:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from statistics import mode
 from typing import Any, Literal
 
 import numpy as np
@@ -136,6 +137,13 @@ class Decision:
     @property
     def threshold(self) -> float | None:
         return self.pick.threshold
+
+    def compared(self, results: Sequence[Result]) -> list[Result]:
+        """The trials that show it best: those of the size at which most cuts were compared with the reference."""
+        params = mode(one.params for one in self.arms)
+        rung = max((one.trial.rung for one in results), key=lambda own: (own.params == params, own == self.rung))
+        finished = [one for one in results if one.trial.rung == rung and not one.diverged]
+        return [one for one in finished if one.trial.role in DECIDING_ROLES] or finished
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -29,6 +29,8 @@ Row = Mapping[str, Any]
 PALETTE = ["#808080", "#1683C6", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#B5A500"]
 GREY = PALETTE[0]
 BINS, LABEL_CHARS = 60, 26
+# A long name is broken after each comma.
+IN_LINES = {"labelExpr": f"length(datum.label) > {LABEL_CHARS} ? split(datum.label, ', ') : datum.label"}
 TOKENS_AXIS = {"labelExpr": "replace(format(datum.value, '~s'), 'G', 'B')", "tickCount": 6}
 # The page's own colour for text, so that a chart follows its theme.
 INK = "currentColor"
@@ -64,11 +66,7 @@ def _number(field: str, title: str | None, **more: Any) -> Chart:
 
 
 def _arm_axis(names: Sequence[str]) -> Chart:
-    """A long name is broken after each comma."""
-    lines: Chart = {
-        "labelExpr": f"length(datum.label) > {LABEL_CHARS} ? split(datum.label, ', ') : datum.label",
-        "labelBaseline": "middle",
-    }
+    lines: Chart = IN_LINES | {"labelBaseline": "middle"}
     lines["labelOffset"] = {
         "expr": f"length(datum.value) > {LABEL_CHARS} ? -6.5 * (length(split(datum.value, ', ')) - 1) : 0"
     }
@@ -88,7 +86,7 @@ def _step(names: Sequence[str]) -> Chart:
 
 def _by_arm(names: Sequence[str], legend: Sequence[str] = ()) -> Chart:
     """`names` are all of a study's arms, so that each has one colour in every chart."""
-    shown = {"values": list(legend), "symbolType": "stroke", "symbolStrokeWidth": 3} if legend else None
+    shown = {"values": list(legend), "symbolType": "stroke", "symbolStrokeWidth": 3} | IN_LINES if legend else None
     return {"field": "arm", "type": "nominal", "scale": {"domain": list(names), "range": PALETTE}, "legend": shown}
 
 
@@ -280,8 +278,8 @@ def gains(decision: DecisionRecord, names: Sequence[str]) -> Chart:
     return _chart("The forecast for each cut", layers, rows, _step(names))
 
 
-def results(decision: DecisionRecord, race: Sequence[RaceRun], names: Sequence[str]) -> Chart:
-    arms, size = [arm for arm in decision.arms if arm.params == decision.rung.params], short(decision.rung.params)
+def results(decision: DecisionRecord, race: Sequence[RaceRun], params: int, names: Sequence[str]) -> Chart:
+    arms, size = [arm for arm in decision.arms if arm.params == params], short(params)
     means = {"values": [{"arm": arm.id, "score": arm.score, "low": arm.low, "high": arm.high} for arm in arms]}
     y, x = _arm_axis(names), _number("score", "loss (lower is better)", scale={"zero": False}, axis={"tickCount": 4})
     layers: list[Chart] = [

@@ -34,6 +34,10 @@ class Findings:
     budget_map: BudgetMap | None
     race: Sequence[RaceRun]
 
+    @property
+    def race_params(self) -> int:
+        return next((one.params for one in self.race), 0) or (self.decision.rung.params if self.decision else 0)
+
     @classmethod
     def of(cls, plan: Plan) -> Self:
         answers, arms = plan.answers, [arm for arm in plan.all_arms if arm.unique_tokens]
@@ -66,9 +70,8 @@ def draw(found: Findings, distributions: Mapping[str, Distribution] | None = Non
     arms, decision, drawn = found.arms, found.decision, {}
     names = [arm.id for arm in arms]
     for number, (name, distribution) in enumerate((distributions or {}).items(), 1):
-        own = [
-            arm for arm in arms if arm.rule.cut and (arm.rule.cut.scorer, arm.rule.dedup) == (name, arms[0].rule.dedup)
-        ]
+        own = [arm for arm in arms if arm.rule.dedup == arms[0].rule.dedup and not arm.plan.parent]
+        own = [arm for arm in own if arm.rule.cut and arm.rule.cut.scorer == name]
         drawn[f"scores-{number}"] = charts.score_distribution(name, distribution, own)
     drawn |= {"yields": charts.yields(arms), "epochs": charts.epochs(arms)}
     if len((shown := next((arm for arm in arms if decision and arm.id == decision.id), arms[0])).parts) > 1:
@@ -77,11 +80,11 @@ def draw(found: Findings, distributions: Mapping[str, Distribution] | None = Non
         drawn["forecast"] = charts.forecast(decision.trajectory, names)
         drawn["gains"] = charts.gains(decision, names)
     if decision:
-        drawn["results"] = charts.results(decision, found.race, names)
+        drawn["results"] = charts.results(decision, found.race, found.race_params, names)
     if found.budget_map:
         drawn["budget-map"] = charts.budget_map(found.budget_map, found.budget.tokens, names)
     if decision and any(trial.curve for trial in found.race):
-        drawn["curves"] = charts.curves(found.race, decision.rung.params, names)
+        drawn["curves"] = charts.curves(found.race, found.race_params, names)
     return drawn
 
 
@@ -114,6 +117,7 @@ def page(
         name=name,
         arms=found.arms,
         decision=found.decision,
+        race_params=found.race_params,
         skipped=[arm for arm in plan.all_arms if arm.skipped] if plan else [],
         about_corpus=summary.about_corpus(config, plan) if config and plan else [],
         about_sweep=summary.about_sweep(plan) + summary.about_map(plan) if plan else [],

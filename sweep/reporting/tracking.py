@@ -237,9 +237,8 @@ class Tracker:
         )
 
     def _mark_compared(self, decision: Decision) -> None:
-        for one in self._results:
-            if one.trial.role in DECIDING_ROLES and one.trial.rung == decision.rung:
-                self._client.set_tag(self._runs[one.key].info.run_id, store.COMPARED, self._parent)
+        for one in decision.compared(self._results):
+            self._client.set_tag(self._runs[one.key].info.run_id, store.COMPARED, self._parent)
 
     def log_decision(self, decision: Decision, summary: Sequence[str], charts: Mapping[str, Chart]) -> None:
         with self._tolerant(), tempfile.TemporaryDirectory() as scratch:

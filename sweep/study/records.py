@@ -28,13 +28,14 @@ class Origin:
 
 @dataclass(frozen=True)
 class RaceRun:
-    """One trial on the rung that decided, as the report draws it."""
+    """One of the trials that were compared, as the report draws it. Without `params`, it has the decision's size."""
 
     arm: str
     seed: int
     score: float
     curve: Sequence[Sequence[float]]
     unique_tokens: int
+    params: int = 0
 
 
 @dataclass(frozen=True)

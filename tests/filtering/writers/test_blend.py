@@ -130,7 +130,7 @@ def test_the_datatrove_step_keeps_what_export_does(config, documents, tmp_path, 
     settings = [config, f"filter={cut}", "export.threshold=60%", {"eval.held": str(held_out)}]
     tiers = ids_by_tier(keepline.export(*settings))
     steps = [JsonlReader(str(tmp_path / "data")), keepline.datatrove_filter(*settings), JsonlWriter(f"{tmp_path}/kept")]
-    LocalPipelineExecutor(steps, tasks=2, workers=1, start_method="spawn", logging_dir=str(tmp_path / "logs")).run()
+    LocalPipelineExecutor(steps, tasks=2, workers=1, logging_dir=str(tmp_path / "logs")).run()
     assert {one["id"] for one in read_jsonl(*(tmp_path / "kept").iterdir())} == tiers["kept"]
     assert tiers["overlap"] and tiers["lower"]
 

@@ -4,11 +4,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from scipy import stats
-from simulation import study
+from simulation import SimulatedRunner, study
 
 from keepline.sweep.forecasting.budget_map import fit_map
+from keepline.sweep.forecasting.decision import decide
 from keepline.sweep.forecasting.step import published_cost
 from keepline.sweep.method.statistics import Comparison
+from keepline.sweep.method.trials import trials_of
 
 
 def test_two_arms_are_a_paired_t_test():
@@ -131,3 +133,12 @@ def test_a_queue_is_asked_at_most_four_times(seed):
     assert len(rounds) <= 4 and decision.flops_spent <= 3e15
     assert 0.05 * math.log(decision.pick.share / best) ** 2 < 0.02
     assert decision.pick.id in {one.trial.arm.id for one in results if one.trial.role == "confirm"} | {"no-filter"}
+
+
+def test_the_trials_on_show_hold_every_cut_when_only_the_leaders_were_trained_larger():
+    decision, results, question = study(lambda trial: 2.5 + 0.2 * trial.arm.share)
+    leaders = trials_of([one.arm for one in decision.arms[-2:]], question.ladder.next, [0], "race")
+    results += SimulatedRunner(lambda trial: 2.3, 1e13, 0).train(leaders)
+    decision = decide(results, question)
+    assert decision.rung == question.ladder.next
+    assert {one.trial.arm.id for one in decision.compared(results)} == {one.arm.id for one in decision.arms}

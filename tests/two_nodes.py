@@ -13,7 +13,7 @@ import pytest
 from isolation import ADDRESSES, s3_server
 
 import keepline
-from keepline.sweep.config.settings import RaySettings
+from keepline.sweep.config.loading import load_config
 from keepline.sweep.execution.ray_backend import RayBackend
 
 
@@ -30,8 +30,8 @@ def kill(node):
         process.kill()
 
 
-def check_scheduling(head, storage):
-    with RayBackend(RaySettings(address=head), storage) as ray:
+def check_scheduling(config, head, storage):
+    with RayBackend(load_config(config, [f"ray.address={head}"]), storage) as ray:
         placed = ray.scan(lambda _: (os.environ["NODE_NAME"], os.environ["CUDA_VISIBLE_DEVICES"]), [0, 1, 2], 0, True)
         assert set(placed) == {("other", "0")}
         with pytest.raises(OSError, match=r"^\[Errno 28\] No space left on device"):
@@ -58,7 +58,7 @@ def main(config, scratch, s3):
             kill(nodes[1])
 
         keepline.plan(config, f"ray.address={head}", "out=shared")
-        check_scheduling(head, out)
+        check_scheduling(config, head, out)
 
         for file in (folder / "data").iterdir():
             s3.upload_file(str(file), "bucket", f"data/{file.name}")

@@ -102,7 +102,7 @@ def anneal(data: Path, work: Path) -> None:
             "trainer": {"params": 115_000},
         }
     )
-    runs = outcome.trials[outcome.trials.seed == 1]
+    runs = outcome.trials.query("seed == 1 and params < 200_000")
     branches = runs[runs.arm.str.contains("annealed")]
     whole = runs[runs.arm == branches.arm.iloc[0].partition(", annealed")[0]].seconds.iloc[0]
     print(f"{1 + len(branches)} arms took {1 + branches.seconds.sum() / whole:.2f} times one whole run of {whole} s")

@@ -20,8 +20,9 @@ PASSAGE_CHARS, NEW_TOKENS, BATCH = 600, 140, 48
 
 @cache
 def _load() -> tuple[Any, Any]:
-    model: Any = AutoModelForCausalLM.from_pretrained(MODEL)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    # The stored weights are bf16, which many CPUs emulate slowly.
+    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32 if device == "cpu" else "auto")
     return AutoTokenizer.from_pretrained(MODEL, padding_side="left"), model.to(device)
 
 

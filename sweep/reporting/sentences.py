@@ -90,7 +90,8 @@ def _verdict(decision: Decision) -> list[str]:
     if decision.verdict == "tie":
         rivals = _listed([named(name) for name in decision.tied if name != decision.pick.id])
         return [f"The verdict is a tie with {rivals}. {risk}, which is within {tolerance}."]
-    over = [f"{risk}, which is over {tolerance}."] * (decision.regret_bound > decision.tolerance)
+    just = "just " * (decision.regret_bound < 1.05 * decision.tolerance)
+    over = [f"{risk}, which is {just}over {tolerance}."] * (decision.regret_bound > decision.tolerance)
     return [f"The verdict is unresolved: {'; '.join(decision.doubts)}.", *over]
 
 

@@ -49,6 +49,7 @@ def _counting(tokenizer: str) -> list:
 def scoring(name: str, bench: Bench) -> None:
     """Under default settings. The audit reads a fixed number of documents, so a large corpus does not feel it."""
     from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
 
     file, corpus = hf_hub_download(TOKENIZERS[name], "tokenizer.json"), bench.corpus()
     config = bench.config(name, corpus, tokenizer=file, audit={}, corpus={"path": str(corpus)})
@@ -57,6 +58,8 @@ def scoring(name: str, bench: Bench) -> None:
     our_start = command("plan", config, unaudited, f"corpus.path={bench.tiny}", f"out={name}-tiny-study")
     (theirs, tokens), (their_start, _) = (datatrove(one, partial(_counting, file)) for one in (corpus, bench.tiny))
     command("plan", config, "corpus.dedup=none")
+    # datatrove also counts the tokens that the tokenizer puts around each document.
+    tokens -= Tokenizer.from_file(file).num_special_tokens_to_add(False) * len(bench.records)
     assert tokens == bench.read(name, "plan.json")["arms"][0]["unique_tokens"]
     print(f"plan, {name}: {theirs / ours:.1f}x ({ours:.1f} s against {theirs:.1f} s)")
     compare("  without the audit", whole, our_start, theirs, their_start)

@@ -15,8 +15,8 @@ import numpy as np
 from timing import CORES, Bench, timed
 
 # By parameters: the Trainer's tokens, and its learning rates.
-SIZES = {115_000: (2_300_000, (0.003, 0.006, 0.012, 0.024)), 460_000: (2_200_000, (0.001, 0.002, 0.004, 0.008))}
-SHARES = (0.4, 0.7, 1.0, 1.5)
+SIZES = {115_000: (2_300_000, (0.003, 0.006, 0.012, 0.024))}
+SHARES = (0.45, 0.75, 1.0, 1.45)
 EXAMPLE = Path(__file__).parents[2] / "examples" / "transformers_trainer.py"
 
 
@@ -31,7 +31,8 @@ def _inputs(data: Path, work: Path, shape: object) -> tuple[Path, object]:
     from keepline.trainers.tasks import TextTask
     from keepline.workers import LocalWorkers
 
-    config = {"out": work, "corpus": {"path": data / "web" / "c4.jsonl.gz"}, "budget": {"flops": 1e12}}
+    files = [data / "web" / f"{name}.jsonl.gz" for name in ("c4", "scrapinghub", "dclm_labelled")]
+    config = {"out": work, "corpus": {"path": files}, "budget": {"flops": 1e12}}
     scored = keepline.plan(config, "audit.documents=0", "tokenizer.vocab_size=4096").scored
     tokenizer, end = shrink(scored.tokenizer, shape.vocab - 2), shape.end_token
     order = StagingOrder(Portion(Rule(dedup="none")), 1, tokenizer, end, np.dtype("<u2"), work / "pool")

@@ -6,33 +6,23 @@ from functools import partial
 from timing import CORES, Bench, command, timed
 
 
-def _noise_study(bench: Bench, name: str, budget: dict, **sweep: object) -> tuple[float, float, int]:
-    """Five arms of a score that is pure noise, with text to spare: the wall time, the training time and the trials."""
+def sweep(bench: Bench) -> None:
+    """Five arms of a score that is pure noise. The tolerance is never met, so that there are several rounds."""
     import pandas as pd
 
     config = bench.config(
-        name,
+        "sweep",
         bench.data / "web",
         filter={"score": "random", "thresholds": ["85%", "70%", "50%", "30%"]},
-        budget=budget,
+        budget={"params": 51_456, "tokens": 1_400_000},
         eval={"news": str(bench.data / "eval" / "bbc_news.jsonl.gz")},
-        sweep=sweep,
+        sweep={"seeds": 4, "tolerance": 1e-6, "map": False},
     )
-    command("plan", config, "sweep.hours=null")
-    wall, trials = command("run", config), pd.read_csv(bench.work / f"{name}-study" / "trials.csv")
-    return wall, trials.seconds.sum() / CORES, len(trials)
-
-
-def sweep(bench: Bench) -> None:
-    """No tolerance is ever met, so that there are several rounds."""
-    budget = {"params": 51_456, "tokens": 1_400_000}
-    wall, training, trials = _noise_study(bench, "sweep", budget, seeds=4, tolerance=1e-6, map=False)
-    print(f"sweep: {wall / training:.2f} ({wall:.0f} s for {trials} trials of {CORES * training / trials:.0f} s)")
-
-
-def hours(bench: Bench) -> None:
-    wall, _, trials = _noise_study(bench, "hours", {"params": "1M", "tokens": "20M"}, hours=0.08)
-    print(f"sweep.hours of {0.08 * 3600:.0f} s: {wall:.0f} s, for {trials} trials")
+    command("plan", config)
+    wall, seconds = command("run", config), pd.read_csv(bench.work / "sweep-study" / "trials.csv").seconds
+    print(
+        f"sweep: {wall * CORES / seconds.sum():.2f} ({wall:.0f} s for {len(seconds)} trials of {seconds.mean():.0f} s)"
+    )
 
 
 def _evaluation(bench: Bench, items: int) -> float:

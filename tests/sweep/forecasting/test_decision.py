@@ -70,7 +70,7 @@ def test_the_grid_is_extended_past_a_best_edge():
         return 2.5 + 0.1 * math.log(trial.arm.share / 0.075) ** 2
 
     assert study(mean, refine=True, noise=0.001)[0].pick.share == pytest.approx(0.09, abs=0.02)
-    assert "stricter may be better" in study(mean, noise=0.001)[0].notes[0]
+    assert "No threshold stricter" in study(mean, noise=0.001)[0].notes[0]
 
 
 def test_a_diverged_trial_is_never_averaged_in():

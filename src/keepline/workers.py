@@ -1,4 +1,4 @@
-"""Where per-shard work runs. Every step is a function mapped over shards or hash partitions."""
+"""Where per-shard work runs. Every step is a function mapped over shards."""
 
 import signal
 import threading

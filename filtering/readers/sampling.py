@@ -55,10 +55,11 @@ def _shard_sample(
     samples: dict[str, Lowest] = defaultdict(partial(Lowest, chars))
     for batch in read_documents(shard, reading, (), shard_split):
         groups = batch.sources if by_source else [""] * len(batch)
-        for text, group in zip(batch.texts, groups, strict=True):
+        for text, encoded, group in zip(batch.texts, batch.encoded, groups, strict=True):
             step = EXCERPT_CHARS if whole else len(text) + 1
             for piece in (text[start : start + step] for start in range(0, len(text), step)):
-                samples[group].offer(xxhash.xxh3_64_intdigest(piece.encode(), seed + 1), piece)
+                content = encoded if len(piece) == len(text) else piece.encode()
+                samples[group].offer(xxhash.xxh3_64_intdigest(content, seed + 1), piece)
         _check_sources(len(samples), reading)
     return {group: sample.texts for group, sample in samples.items()}
 

@@ -178,8 +178,8 @@ class Forecast:
     def _chance_behind(self, arms: list[int], other: int) -> float:
         """Of their mean."""
         quality, factor, _ = self.chooser.draws
-        losses = quality + factor * self.costs
-        return float(np.mean(losses[:, arms].mean(axis=1) >= losses[:, other]))
+        own, others = (quality[:, at] + factor * self.costs[at] for at in (arms, [other]))
+        return float(np.mean(own.mean(axis=1) >= others[:, 0]))
 
     @cached_property
     def pick(self) -> Arm:

@@ -98,7 +98,7 @@ def ui_command(config: Config, port: int) -> tuple[list[str], dict[str, str], di
     decided = list(search(client, experiment, f"tags.verdict != '' and tags.`{STUDY}` = '{study_id(out)}'"))
     if decided:
         condition = quote(f"tags.{COMPARED} = '{max(decided, key=lambda run: run.info.end_time or 0).info.run_id}'")
-        # In any order but by date, runs are not folded under their parent. In this one, the first ten hold every cut.
+        # In any order but by date, runs are not folded under their parent. In this one, each cut's first run leads.
         order = f"orderByKey={quote('params.`seed`')}&orderByAsc=true"
         pages = {"The runs that were compared": f"{pages['All runs']}&{order}&searchFilter={condition}", **pages}
     return [sys.executable, "-P", "-m", "mlflow", "server", *options], PRIVATE | SERVER, pages

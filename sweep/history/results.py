@@ -67,7 +67,7 @@ def results_of(
     met = {run.arm for own in groups.values() for run in own if len({other.arm for other in own}) > 1}
     for (rung, _), own in groups.items():
         if own[0].arm not in met or len({(run.arm, round(_epochs(run), 1)) for run in own}) < 2:
-            unused.places["no other arm has its size and settings"] += [run.place for run in own]
+            unused.places["no other cut has its size and settings"] += [run.place for run in own]
             continue
         paired = bool(
             set.intersection(*({run.seed for run in own if run.arm == name} for name in {one.arm for one in own}))
@@ -78,7 +78,8 @@ def results_of(
             matched = abs(math.log(epochs / max(1.0, arm.epochs))) <= math.log(SAME_EPOCHS)
             seen[cell := (arm.id, matched or epochs, paired and run.seed)] += 1
             seed = seeds[paired and run.seed, seen[cell]]
-            trial = Trial(arm, rung, seed, "race" if matched else "map", run.tokens / run.unique_tokens)
+            role = "confirm" if run.confirms else "race" if matched else "map"
+            trial = Trial(arm, rung, seed, role, run.tokens / run.unique_tokens)
             metrics = {evaluation.name: {evaluation.metric: run.value}}
             results.append(Result(trial, metrics, rung.tokens, trial.unique_tokens))
     return results

@@ -35,7 +35,10 @@ CHECKS = ("control", "curriculum", "weight decay")
 
 @dataclass(frozen=True)
 class Run:
-    """`threshold` is None for no filter. `pool` is its arm's U, where the table knows it apart from the run's own."""
+    """`threshold` is None for no filter. `pool` is its arm's U, where the table knows it apart from the run's own.
+
+    A run that `confirms` is one of keepline's own, trained to check a pick.
+    """
 
     threshold: float | None
     share: float | None
@@ -49,6 +52,7 @@ class Run:
     family: str = ""
     pool: float | None = None
     place: str = ""
+    confirms: bool = False
 
     @property
     def arm(self) -> str:
@@ -117,7 +121,7 @@ def _run(cells: Mapping[str, str], names: Mapping[str, str], same: Sequence[str]
         raise ValueError(f"the threshold is {own['threshold']!r}; give a number, or leave it empty for no filter")
     label = own["arm"] * (own["arm"].lower() not in NO_THRESHOLD)
     if share is None and threshold is None and (label or not names.keys() & {"threshold", "arm"}):
-        return "no yield; `yields` gives one to an arm by name" if label else "no yield"
+        return "no yield; `yields` gives one to a cut by name" if label else "no yield"
     unique = parse_quantity(own["unique_tokens"]) if own["unique_tokens"] else 0.0
     pool = parse_quantity(cells["unique_yield"]) if cells.get("unique_yield") else None
     sizes, alike = (
@@ -166,7 +170,10 @@ def runs_in(table: Table, settings: TableSettings, unused: Unused) -> list[Run]:
             run = _run(cells, names, same, settings)
         except ValueError as error:
             raise InputError(f"{table.name}, {place}: {error}") from None
-        unused.places[run].append(place) if isinstance(run, str) else runs.append(replace(run, place=place))
+        if isinstance(run, str):
+            unused.places[run].append(place)
+        else:
+            runs.append(replace(run, place=place, confirms=cells.get("role") == "confirm"))
     if len(runs := list(_of_one_family(runs, settings, unused))) < 2:
         reasons = " ".join(unused.sentences())
         raise InputError(

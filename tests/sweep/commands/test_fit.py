@@ -97,8 +97,8 @@ def test_runs_of_other_hyperparameters_or_families_are_never_compared(tmp_path):
         keepline.fit(runs)
     fitted = keepline.fit(runs, "family=web/edu")
     assert fitted.decision.threshold == 3 and fitted.decision.proxy_gain.value == pytest.approx(0.05)
-    assert "(line 11): no other arm has its size and settings" in " ".join(fitted.remarks)
-    assert "no other arm" not in " ".join(keepline.fit(runs, "family=web/edu", "same=[]").remarks)
+    assert "(line 11): no other cut has its size and settings" in " ".join(fitted.remarks)
+    assert "no other cut" not in " ".join(keepline.fit(runs, "family=web/edu", "same=[]").remarks)
 
 
 def test_another_report_is_not_overwritten(tmp_path):

@@ -53,7 +53,7 @@ def test_the_store_mirrors_the_records_and_a_server_that_was_down_is_caught_up(
     assert outcome.answer[0] in parent.data.tags["mlflow.note.content"]
     again = keepline.fit("mlflow:keepline", "metric=speeches", f"uri=sqlite:///{runnable['out']}/mlflow.db").decision
     gains = [{one.arm.id: one.proxy_gain.value for one in decision.arms} for decision in (again, outcome.decision)]
-    assert gains[0] == pytest.approx(gains[1])
+    assert gains[0] == pytest.approx(gains[1]) and again.pick.id == outcome.decision.pick.id
     assert not (tmp_path / "mlruns").exists() and not (tmp_path / "study").exists()
 
     # A second study logs to the first one's store, which `keepline ui` serves as a real MLflow server.

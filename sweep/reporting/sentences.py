@@ -9,6 +9,8 @@ from keepline.sweep.forecasting.outlook import Outlook
 from keepline.sweep.method.arms import NO_FILTER, SAME_REPEATS, Arm, named
 from keepline.sweep.method.budget import Budget
 
+BY_LUCK = "the best of several often leads by luck, and the runs do not yet rule that out"
+
 
 def _listed(names: list[str]) -> str:
     return " and ".join([", ".join(names[:-1]), names[-1]] if len(names) > 1 else names)
@@ -73,9 +75,12 @@ def _expectation(decision: Decision, target: str) -> list[str]:
     real, largest = decision.is_real and shown.params == decision.rung.params, short(decision.rung.params)
     measured = f"measured {gain_text(shown.proxy_gain)}" if shown.was_compared else "compared it only with other cuts"
     those = "their compute" if shown.params == decision.rung.params else f"the compute of the largest, of {largest}"
+    held_back = shown.arm != decision.pick and shown.allowed and shown.relative_gain.value > 0
     return [
         f"In the real run, expect {subject} to gain {gain_text(shown.gain, decision.unit)} over "
-        f"{named(decision.reference)} on {target}: {loss_text(shown.relative_gain.value)} of the loss.",
+        f"{named(decision.reference)} on {target}: {loss_text(shown.relative_gain.value)} of the loss."
+        + f" It is not picked, because {BY_LUCK}."
+        * held_back,
         f"{'Runs of the real size' if real else f'Test models of {short(shown.params)} parameters'} {measured}"
         + f"; the real run takes {short(decision.beyond)} times {those}" * (not decision.is_real)
         + ".",
@@ -107,8 +112,9 @@ def _passed_over(decision: Decision) -> list[str]:
     better, said = [one for one in decision.arms if one.gain.value > own.gain.value], []
     if barred := [named(one.arm.id) for one in better if not one.allowed]:
         said.append(f"Passed over for losing more than an evaluation's max_loss: {_listed(barred)}.")
-    if any(one.allowed and one.relative_gain.value - own.relative_gain.value > decision.tolerance for one in better):
-        said.append("Another cut is forecast to do better, but the runs do not yet show that its lead is not luck.")
+    leads = (one.relative_gain.value - own.relative_gain.value for one in better if one.allowed)
+    if decision.pick.id != decision.reference and max(leads, default=0) > decision.tolerance:
+        said.append(f"Another cut is forecast to do better. It is not picked, because {BY_LUCK}.")
     return said
 
 
@@ -144,7 +150,7 @@ def _extras(decision: Decision) -> list[str]:
     """What came of each kind of plan that adds something to a flat cut."""
     plan, said = decision.pick.plan, []
     for extra, chosen, what, instead in (
-        ("upsample", bool(plan.bands), "drawing better text more often", "a flat cut"),
+        ("upsample", bool(plan.bands), "drawing better text more often", "drawing it all evenly"),
         ("rewrite", plan.rewrites, "rewriting what the cut drops", "repeating or loosening it"),
         ("anneal", bool(plan.anneal), "a stricter cut for the anneal", "the same text throughout"),
     ):
@@ -168,7 +174,7 @@ def _check(check: Check, unit: str) -> str:
             if worse
             else "the score has not been shown to matter"
         )
-        return f"Against a random filter of the same yield, {check.arm} gains {gain}: {finding}."
+        return f"Against a random filter that keeps as much, {check.arm} gains {gain}: {finding}."
     if check.kind == "curriculum":
         finding = "not worth it" if better else "worth it" if worse else "no clear difference"
         return f"Against training on its discards first, {check.arm} alone gains {gain}: {finding}."

@@ -4,13 +4,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from scipy import stats
-from simulation import SimulatedRunner, study
+from simulation import BUDGET, SimulatedRunner, study
 
 from keepline.sweep.forecasting.budget_map import fit_map
 from keepline.sweep.forecasting.decision import decide
 from keepline.sweep.forecasting.step import published_cost
 from keepline.sweep.method.statistics import Comparison
 from keepline.sweep.method.trials import trials_of
+from keepline.sweep.reporting.sentences import answer
 
 
 def test_two_arms_are_a_paired_t_test():
@@ -29,6 +30,13 @@ def test_a_score_of_pure_noise_is_rarely_picked():
     decisions = [study(lambda trial: 2.5, seed)[0] for seed in range(40)]
     assert np.mean([bool(one.pick.rule.cut) for one in decisions]) <= 0.05
     assert np.mean([arm.low <= 2.5 <= arm.high for one in decisions for arm in one.arms if arm.low]) >= 0.9
+
+
+def test_an_answer_that_passes_over_a_forecast_gain_says_why():
+    decisions = [study(lambda trial: 2.5 - 0.01 * (trial.arm.share == 0.7), seed)[0] for seed in range(12)]
+    passed_over = [not one.pick.rule.cut and max(arm.gain.value for arm in one.arms) > 0 for one in decisions]
+    explained = [" ".join(answer(one, BUDGET, {})).count("It is not picked") for one in decisions]
+    assert explained == passed_over and 0 < sum(passed_over) < len(decisions)
 
 
 def test_a_gain_of_four_seed_deviations_is_found_and_covered():

@@ -1,8 +1,8 @@
-"""The GPU figures that docs/speed.md asks for.
+"""Measure the trainer and the neural scorers on a GPU.
 
     PYTHONPATH=src python benchmarks/gpu.py [PART ...]
 
-It needs only torch 2.11 or later and numpy, so it runs on a borrowed machine. The scorers' part needs transformers
+It needs only torch 2.11 or later and numpy, so keepline need not be installed. The scorers' part needs transformers
 too. The text and the scorers' weights are made up, which changes no timing.
 """
 

@@ -24,11 +24,10 @@ from keepline.rules import Rule
 
 @dataclass(frozen=True)
 class Rewrites:
-    """`length` is their tokens over their originals'. `unmatched` of them name no document that was read."""
+    """`length` is their tokens over their originals'."""
 
     scored: ScoredCorpus
     length: float
-    unmatched: int
 
 
 def content_names(columns: TableColumns) -> pa.Array:
@@ -87,7 +86,7 @@ def join_rewrites(
         for one in rewritten.shard_tables
     ]
 
-    def join() -> tuple[float, int]:
+    def join() -> float:
         owns = [read_table(next(iter(one.scores.values()))) for one in rewritten.shard_tables]
         every = pa.concat_tables(owns)
         look_up = partial(_originals, pc.unique(every["document"]), by_content, base)
@@ -105,15 +104,15 @@ def join_rewrites(
         for own, start, paths in zip(owns, starts, targets, strict=False):
             _write(own, found.take(places.slice(start, len(own))), paths)
         before = pc.sum(found["tokens"].take(pc.unique(places).drop_null())).as_py() or 0
-        return (pc.sum(every.filter(pc.is_valid(places))["tokens"]).as_py() or 0) / max(1, before), len(unknown)
+        return (pc.sum(every.filter(pc.is_valid(places))["tokens"]).as_py() or 0) / max(1, before)
 
-    length, unmatched = workspace.cached(
-        f"rewrites-{folder.name}", join, lambda _: all(path.exists() for paths in targets for path in paths.values())
+    length = workspace.cached(
+        f"length-{folder.name}", join, lambda _: all(path.exists() for paths in targets for path in paths.values())
     )
     joined = [
         replace(one, scores=paths, rewritten=True) for one, paths in zip(rewritten.shard_tables, targets, strict=True)
     ]
-    return Rewrites(replace(rewritten, shard_tables=joined), length, unmatched)
+    return Rewrites(replace(rewritten, shard_tables=joined), length)
 
 
 def rewrites_rule(rule: Rule) -> Rule:

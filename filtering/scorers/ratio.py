@@ -13,6 +13,7 @@ from keepline.filtering.readers.documents import Batch
 from keepline.filtering.scorers.base import Scorer, Scores
 from keepline.filtering.study_tokenizers import frozen_tokenizer, tokenizers_by_source
 from keepline.filtering.text.encoders import PLAIN, Encoded, load_encoder, unusual_characters
+from keepline.filtering.text.special_tokens import is_byte_level, unknown_token
 from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSettings
 from keepline.filtering.workspace import Workspace
 
@@ -39,11 +40,10 @@ class TokenizerCoverage:
     def __init__(self, path: str) -> None:
         self._encoder = encoder = load_encoder(path)
         model = encoder.spec["model"]
-        self.unknown = (
-            encoder.reference.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
-        )
+        unknown = unknown_token(encoder.spec)
+        self.unknown = encoder.reference.token_to_id(unknown) if unknown else None
         self._folds_space = self._count("a" + " \n" * 100 + "a") <= self._count("a a")
-        byte_level = "ByteLevel" in str(encoder.spec["pre_tokenizer"]) and len(model["vocab"]) >= 256
+        byte_level = is_byte_level(encoder.spec) and len(model["vocab"]) >= 256
         self.lossless = byte_level and encoder.spec["normalizer"] is None and self.unknown is None
         tried = encoder.reference.encode_batch([f"{char} a{char} {char * LONG_WORD}" for char in PLAIN.decode()])
         spelled = {byte for byte, found in zip(PLAIN, tried, strict=True) if self.unknown not in found.ids}

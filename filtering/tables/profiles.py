@@ -52,7 +52,7 @@ def form_of(text: str) -> str:
     return "prose" if sum(len(line) for line in lines if len(line) > 60) > 0.4 * len(text) else "lists and menus"
 
 
-def _middle(text: str, chars: int) -> str:
+def middle_of(text: str, chars: int) -> str:
     return text[max(0, len(text) - chars) // 2 :][:chars]
 
 
@@ -68,7 +68,7 @@ def _languages() -> tuple[Any, dict[str, str]]:
 
 def language_of(text: str) -> str:
     identifier, names = _languages()
-    code = identifier.classify(_middle(text, LANGUAGE_CHARS))[0]
+    code = identifier.classify(middle_of(text, LANGUAGE_CHARS))[0]
     return names.get(code, str(code))
 
 
@@ -97,7 +97,7 @@ def _profile_shard(
     ):
         for at in np.flatnonzero(chosen[batch.rows]).tolist():
             text, record = batch.texts[at], batch.records[at]
-            middle = _middle(text, EXAMINED_CHARS)
+            middle = middle_of(text, EXAMINED_CHARS)
             groups = {"language": language_of(middle), "form": form_of(middle), "length": _length(len(text))}
             named = {"web domain": _domain(record)} | {field: label(lookup(record, field)) for field in fields}
             rows.append(

@@ -62,8 +62,8 @@ class Tiering:
             return len(self.names) - 2 + np.any([columns.holds(one) for one in self.tokenised.values()], axis=0)
         base = columns.tiers(self.rule)
         tiers = base.astype(np.int16)
-        for rank, excised in reversed(list(enumerate(self.lower, 1))):
-            tiers[(base == Tier.LOWER) & (columns.apply(excised) == Tier.KEPT)] = len(Tier) + rank
+        for rank, cut in reversed(list(enumerate(self.lower, 1))):
+            tiers[(base == Tier.LOWER) & (columns.apply(cut) == Tier.KEPT)] = len(Tier) + rank
         tiers[columns.overlapping & (base <= Tier.DUPLICATES)] = len(Tier)
         tiers[columns.overlapping & (base == Tier.KEPT)] = Tier.OVERLAP
         return tiers

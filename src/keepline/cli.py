@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from keepline.errors import InputError, TrialsFailed, TrialsPending, printable, redact
 
 WITH_CONFIG = {
-    "plan": "score the corpus and show each threshold's yield, epochs and cost; trains nothing",
-    "run": "plan, train the ablations, decide and report; run again, it resumes",
+    "plan": "score the corpus and show what each threshold leaves, and what `run` would cost; trains nothing",
+    "run": "plan, train small test models, decide and report; run again, it resumes",
     "resubmit": "run trainer.submit again for waiting trials, named after the config, whose jobs were lost",
     "map": "show a finished study's best threshold at other budgets; trains nothing",
     "backtest": "train every candidate at the full budget and report how good the pick was",

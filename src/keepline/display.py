@@ -105,7 +105,7 @@ def _plan(plan: Plan) -> View:
     arms, budget = [arm for arm in plan.all_arms if arm.unique_tokens], plan.budget
     epochs = [arm.epochs for arm in arms]
     about = (
-        f"{plan.documents:,} records and {len(plan.all_arms)} arms. A budget of {short(budget.params)} parameters on "
+        f"{plan.documents:,} records and {len(plan.all_arms)} cuts. A budget of {short(budget.params)} parameters on "
         f"{short(budget.tokens)} tokens means {epochs_text(min(epochs))} to {epochs_text(max(epochs))} epochs."
     )
     said = [about, *summary.about_map(plan), *summary.about_sweep(plan), *summary.about_recounts(plan)]
@@ -133,12 +133,16 @@ def _export(export: Export) -> View:
 def _backtest(backtest: Backtest) -> View:
     own = backtest.rivals[0]
     said = [
-        f"At the full budget, the best arm is {backtest.best}.",
-        f"keepline picked {own.pick}, with a regret of {own.regret:.4f} {backtest.unit}, "
-        f"for {percent(own.flops / backtest.brute_force_flops)} of the compute of training every arm in full.",
+        f"At the full budget, the best cut is {backtest.best}.",
+        f"keepline picked {own.pick}, which lost {own.regret:.4f} {backtest.unit} to it, "
+        f"for {percent(own.flops / backtest.brute_force_flops)} of the compute of training every cut in full.",
     ]
     regrets = {one.method: one.regret for one in backtest.rivals}
-    return View(said, lambda: backtest.table, lambda: _bars("Regret of each way to choose", backtest.unit, regrets))
+    return View(
+        said,
+        lambda: backtest.table,
+        lambda: _bars("What each way to choose lost to the best cut", backtest.unit, regrets),
+    )
 
 
 @_shows(Fit)

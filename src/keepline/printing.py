@@ -58,22 +58,22 @@ def _named_paths(words: list[str]) -> str | dict[str, str]:
 
 
 def init(arguments: Namespace) -> None:
-    starter = api.init(_named_paths(arguments.paths), arguments.output, arguments.eval)
+    found = api.init(_named_paths(arguments.paths), arguments.output, arguments.eval)
     fields = [
-        ("text", starter.text_field),
-        ("source", starter.source_field),
-        ("language", starter.language_field),
-        ("partitions", ", ".join(starter.partitions)),
-        ("side files", redact(", ".join(starter.side_files))),
-        ("score", starter.score),
-        ("numbers to cut on", ", ".join(starter.score_fields[:12])),
+        ("text", found.text_field),
+        ("source", found.source_field),
+        ("language", found.language_field),
+        ("partitions", ", ".join(found.partitions)),
+        ("side files", redact(", ".join(found.side_files))),
+        ("score", found.score),
+        ("numbers to cut on", ", ".join(found.score_fields[:12])),
     ]
     table(["found", ""], [[what, name] for what, name in fields if name])
-    target = f" and name a target under `eval`: your own held-out text, or one of {', '.join(starter.targets)}"
+    target = f" and name a target under `eval`: your own held-out text, or one of {', '.join(found.targets)}"
     say(
         [
-            f"Wrote {starter.path}. Set your real budget{'' if arguments.eval else target}.",
-            f"Then: keepline plan {starter.path}",
+            f"Wrote {found.path}. Set your real budget{'' if arguments.eval else target}.",
+            f"Then: keepline plan {found.path}",
         ]
     )
 
@@ -116,7 +116,7 @@ def backtest(arguments: Namespace) -> None:
         ]
         for one in result.rivals
     ]
-    table(["method", "pick", "regret", "standard error", "FLOPs", "of brute force"], rows)
+    table(["method", "pick", "lost to the best", "standard error", "FLOPs", "of training all in full"], rows)
 
 
 def export(arguments: Namespace) -> None:

@@ -72,6 +72,8 @@ def shorthand(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: value if isinstance(value, dict | BaseModel) else {key: value})
 
 
+# For a section that a Python callable can stand for.
+AS_FUNCTION = BeforeValidator(lambda value: {"function": value} if callable(value) else value)
 Location = Annotated[str, BeforeValidator(_as_text), AfterValidator(_anchor)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(as_list), Field(min_length=1)]
 LocalFile = Annotated[Location, AfterValidator(_existing)]

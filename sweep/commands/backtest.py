@@ -95,24 +95,18 @@ def _judge(
     truth, arms = compare(full, suite.score(full)), [result.trial.arm for result in short_runs]
     strictest = min([arm for arm in arms if arm.epochs <= SAFE_EPOCHS] or arms[:1], key=lambda arm: arm.unique_tokens)
     score, cost = suite.score(short_runs), len(arms) * short_runs[0].trial.rung.flops
-    fair = compare(
-        short_runs,
-        lambda one: charged(
-            score(one),
-            *(
-                (one.trial.repeats, one.trial.arm.repeats)
-                if one.trial.arm.parts
-                else (one.epochs, one.trial.arm.epochs)
-            ),
-        ),
-    )
+
+    def with_repeats(one: Result) -> float:
+        trial, arm = one.trial, one.trial.arm
+        return charged(score(one), *((trial.repeats, arm.repeats) if arm.parts else (one.epochs, arm.epochs)))
+
     picks = [
         ("keepline", outcome.decision.pick.id, outcome.decision.flops_spent),
         ("no filter", arms[0].id, 0.0),
         *([(f"copied {COPIED_THRESHOLD}", copied.id, 0.0)] if copied else []),
         (f"strictest within {SAFE_EPOCHS} epochs", strictest.id, 0.0),
         ("short ablation on the whole pool", compare(short_runs, score).leader, cost),
-        ("short ablation charged for its repeats", fair.leader, cost),
+        ("short ablation charged for its repeats", compare(short_runs, with_repeats).leader, cost),
     ]
     rivals = []
     for method, pick, cost in picks:

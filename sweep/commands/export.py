@@ -70,7 +70,7 @@ def _chosen(config: Config, plan: Plan, candidates: Candidates) -> tuple[Arm, li
 
 
 def _lower_cuts(config: Config, candidates: Candidates, rule: Rule) -> tuple[Cut, ...]:
-    settings = next((one for one in config.filter.swept if rule.cut and one.label == rule.cut.scorer), config.filter)
+    settings = config.filter.swept_by(rule.cut)
     tiers = [candidates.candidate(settings, threshold, rule.dedup) for threshold in config.export.tiers]
     kept, *sizes = (candidates.pool_tokens(own) for own in (rule, *(tier.rule for tier in tiers)))
     for tier, size in zip(tiers, sizes, strict=True):

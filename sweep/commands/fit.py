@@ -86,7 +86,7 @@ def fit_table(runs: Sequence[Run], settings: FitSettings, unused: Unused, step: 
         raise InputError("every run has one threshold, so there is nothing to choose between")
     if not (results := results_of(runs, arms, evaluation, unused)):
         raise InputError(
-            "no two arms share their params, tokens and hyperparameters, so none can be compared; "
+            "no two cuts share their params, tokens and hyperparameters, so none can be compared; "
             "train at least two at one size, or list the columns that must be equal in `same`"
         )
     suite = Suite([evaluation], {evaluation.name: 1.0})

@@ -89,7 +89,7 @@ def _sources(surveys: Mapping[str, Survey], paths: Mapping[str, str], config: Pa
             yield from (f"      score: {_scorer(found.known, config)}  # {found.known.about}", "      keep: above")
     shares = apportion(100, [math.sqrt(found.listing.size) for found in surveys.values()])
     weights = ", ".join(f"{_quoted(name)}: {share}%" for name, share in zip(surveys, shares, strict=True))
-    yield "  # Each source's share of the budget. Without it, that is its share of the text. A list of these is raced."
+    yield "  # Each source's share of the budget. By default, its share of the text. List several to compare them."
     yield f"  # weights: {{{weights}}}"
 
 
@@ -116,7 +116,7 @@ def _filter(found: Survey, config: Path) -> Iterator[str]:
         yield f"  # There are also: {', '.join(_quoted(score.name) for score in rest)}"
     yield "  thresholds: auto  # or scores and shares of tokens, such as [0.25, 70%]"
     if confidence := found.language_score:
-        yield "  # To leave out text of doubtful language in every arm:"
+        yield "  # To leave out text of doubtful language under every cut:"
         yield f"  # before: {{score: {_scorer(confidence, config)}, keep: above, threshold: {LANGUAGE_CONFIDENCE}}}"
 
 

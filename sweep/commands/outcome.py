@@ -81,7 +81,7 @@ def conclude(
     if count := plan.counts["overlap"]:
         notes.append(f"{count:,} documents overlap an evaluation and are kept out of training.")
     if config.sweep.map and not budget_map:
-        notes.append("The allowance left nothing for the budget map; raise sweep.flops to get one.")
+        notes.append("No compute was left to forecast other budgets; raise sweep.flops for that.")
     files = {name: posixpath.basename(redact(one.path[0])) for name, one in config.eval.items() if one.path}
     said = answer(decision, plan.budget, files), remarks(decision) + notes
     return Outcome(plan, replace(decision, notes=decision.notes + notes), results, suite.evaluations, budget_map, *said)

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, ByteSize, Field, PlainValidator, TypeAdapt
 
 from keepline.filtering.readers.settings import ReaderSettings
 from keepline.quantities import Quantity, Share
-from keepline.settings import Locations, Settings, as_list, lowered, shorthand
-from keepline.sweep.config.scoring import Direction, ScorerChoice
+from keepline.settings import AS_FUNCTION, Locations, Settings, as_list, lowered, shorthand
+from keepline.sweep.config.scoring import Direction, ScorerChoice, check_direction
 from keepline.user_code import FunctionName
 
 MAX_WEIGHTED_SOURCES, MAX_WEIGHTINGS = 50, 50
@@ -60,8 +60,8 @@ class SourceSettings(PoolSettings):
 
     @model_validator(mode="after")
     def _has_direction(self) -> Self:
-        if self.score and not (self.keep or self.score.keep):
-            raise ValueError("say which side to keep: `keep: above` if a higher score is better, else `keep: below`")
+        if self.score:
+            check_direction(self.score, self.keep)
         return self
 
 
@@ -117,10 +117,6 @@ class RewriteSettings(Settings):
         return self
 
 
-def _rewrites(value: Any) -> Any:
-    return {"function": value} if callable(value) else value
-
-
 class CorpusSettings(PoolSettings):
     path: Annotated[Any, PlainValidator(_paths)]
     dedup: Annotated[tuple[Dedup, ...], BeforeValidator(as_list), Field(min_length=1)] = ("exact",)
@@ -130,7 +126,7 @@ class CorpusSettings(PoolSettings):
         BeforeValidator(as_list),
         Field(max_length=MAX_WEIGHTINGS),
     ] = ()
-    rewrites: Annotated[RewriteSettings, shorthand("path"), BeforeValidator(_rewrites)] | None = None
+    rewrites: Annotated[RewriteSettings, shorthand("path"), AS_FUNCTION] | None = None
 
     @property
     def sources(self) -> dict[str, SourceSettings]:

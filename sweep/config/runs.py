@@ -1,6 +1,6 @@
 """The settings that say how a table of finished runs is read."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
@@ -13,10 +13,6 @@ Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [str(name) for 
 Meaning = Literal["threshold", "yield", "arm", "params", "tokens", "unique_tokens", "seed", "family"]
 
 
-def _named(value: Any) -> Any:
-    return {str(name): item for name, item in value.items()} if isinstance(value, dict) else value
-
-
 class TableSettings(Settings):
     """`uri` is that of the MLflow store, when the table is an experiment."""
 
@@ -24,7 +20,7 @@ class TableSettings(Settings):
     higher_is_better: bool | None = None
     pool_tokens: Quantity | None = None
     columns: dict[Annotated[Meaning, BeforeValidator(lowered)], str] = {}
-    yields: Annotated[dict[str, Share], BeforeValidator(_named)] = {}
+    yields: dict[Annotated[str, BeforeValidator(str)], Share] = {}
     family: str | None = None
     same: Names | None = None
     where: dict[str, Names] = {}

@@ -31,6 +31,11 @@ def _scorer(value: Any, info: ValidationInfo) -> Scorer:
     return SCORERS[kind].model_validate(options or {}, context=info.context)
 
 
+def check_direction(scorer: Scorer, keep: str | None) -> None:
+    if not (keep or scorer.keep):
+        raise ValueError("say which side to keep: `keep: above` if a higher score is better, else `keep: below`")
+
+
 ScorerChoice = Annotated[
     Scorer,
     PlainValidator(_scorer),

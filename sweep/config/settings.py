@@ -20,11 +20,12 @@ from keepline.filtering.scorers.side_file import SideFile
 from keepline.filtering.text.tokenizer_files import TokenizerChoice, TokenizerSettings
 from keepline.filtering.writers.token_files import TOKEN_FORMATS
 from keepline.quantities import Quantity, Share
-from keepline.settings import Location, Locations, Settings, as_list, lowered, shorthand
+from keepline.rules import Cut
+from keepline.settings import AS_FUNCTION, Location, Locations, Settings, as_list, lowered, shorthand
 from keepline.sweep.config.corpus import CorpusSettings
 from keepline.sweep.config.frames import Frame
 from keepline.sweep.config.runs import JoinedRuns, Names
-from keepline.sweep.config.scoring import Direction, ScorerChoice
+from keepline.sweep.config.scoring import Direction, ScorerChoice, check_direction
 from keepline.sweep.config.thresholds import BySource, OneThreshold, Thresholds, ThresholdsOrAuto
 from keepline.sweep.method.budget import RunSettings
 from keepline.sweep.method.ladder import SweepSettings
@@ -59,8 +60,7 @@ class ScoreSettings(Settings):
 
     @model_validator(mode="after")
     def _has_direction(self) -> Self:
-        if not (self.keep or self.score.keep):
-            raise ValueError("say which side to keep: `keep: above` if a higher score is better, else `keep: below`")
+        check_direction(self.score, self.keep)
         return self
 
 
@@ -90,6 +90,10 @@ class FilterSettings(SweptFilter):
     @property
     def swept(self) -> tuple[SweptFilter, ...]:
         return (self, *self.compare)
+
+    def swept_by(self, cut: Cut | None) -> SweptFilter:
+        """The one that made `cut`, or the main one for no filter."""
+        return next((one for one in self.swept if cut and one.label == cut.scorer), self)
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
@@ -200,10 +204,6 @@ def _named(value: Any) -> Any:
     return {str(name): settings for name, settings in value.items() if settings is not None}
 
 
-def _trainer(value: Any) -> Any:
-    return {"function": value} if callable(value) else value
-
-
 class Config(Settings):
     out: Location
     storage: Location | None = None
@@ -212,7 +212,7 @@ class Config(Settings):
     tokenizer: TokenizerChoice = Field(default_factory=TokenizerSettings)
     filter: FilterSettings = Field(default_factory=FilterSettings)
     eval: Annotated[dict[str, Annotated[EvalSettings, shorthand("path")]], BeforeValidator(_named)] = {}
-    trainer: Annotated[TrainerSettings, BeforeValidator(_trainer)] = Field(default_factory=TrainerSettings)
+    trainer: Annotated[TrainerSettings, AS_FUNCTION] = Field(default_factory=TrainerSettings)
     sweep: SweepSettings = Field(default_factory=SweepSettings)
     ray: RaySettings = Field(default_factory=RaySettings)
     mlflow: MlflowSettings = Field(default_factory=MlflowSettings)
@@ -236,7 +236,9 @@ class Config(Settings):
             if (one.per_source or one.exempt) and not self.corpus.has_sources:
                 raise ValueError("filter.per_source and filter.exempt need corpus.source_field, or sources by name")
         if self.sweep.curriculum and self.mixes:
-            raise ValueError("sweep.curriculum checks one flat cut; leave it out of a study of sources or other plans")
+            raise ValueError(
+                "sweep.curriculum checks a plain threshold; leave it out of a study of sources or other plans"
+            )
         for name, evaluation in self.eval.items():
             if name in TRIAL_COLUMNS:
                 raise ValueError(f"eval.{name}: that name is a column of trials.csv; choose another")

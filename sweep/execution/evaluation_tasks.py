@@ -1,17 +1,15 @@
 """Tokenise an evaluation for one proxy vocabulary."""
 
 from functools import lru_cache
-from typing import Any
 
 from keepline.files import read_json
 from keepline.filtering.text.encoders import Encoder, load_encoder
 from keepline.sweep.execution.jobs import EvaluationSpec
+from keepline.sweep.method.suite import Item
 from keepline.trainers.stream import token_dtype
 from keepline.trainers.tasks import ChoiceTask, Example, FinetuneTask, Question, Task, TextTask
 
 TRAINING_ITEMS_PER_DEV_ITEM = 4
-
-Item = dict[str, Any]
 
 
 def question_of(item: Item, encoder: Encoder) -> Question:

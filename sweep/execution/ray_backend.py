@@ -15,6 +15,7 @@ from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from keepline.devices import Device, probe, usable
 from keepline.errors import InputError, log
@@ -69,17 +70,6 @@ def _variable(name: str, value: str) -> Iterator[None]:
         yield
     finally:
         os.environ.pop(name, None) if before is None else os.environ.update({name: before})
-
-
-@contextmanager
-def _overriding(owner: object, name: str, value: object) -> Iterator[None]:
-    """Fails if `owner` has no such name."""
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 class _Failed(NamedTuple):
@@ -157,9 +147,9 @@ class RayBackend:
         scratch = tempfile.mkdtemp(prefix="kl", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
         self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         self._cleanup.callback(ray.shutdown)
-        self._cleanup.enter_context(_overriding(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        self._cleanup.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         wanted = (self._settings.workers or 1) * self._settings.cpus_per_trial
-        with _overriding(node.Node, "start_api_server", lambda *args, **kwargs: None):
+        with patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None):
             ray.init(
                 address="local",
                 include_dashboard=False,

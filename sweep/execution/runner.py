@@ -113,7 +113,7 @@ class StudyRunner:
         draw, held = self._scarcest(trial)
         text = "rewritten tokens" if draw.portion.rewritten else "unique tokens"
         text += f" of {draw.portion.source}" if draw.portion.source else ""
-        needs = f"needs {short(draw.unique_tokens)} {text} for a proxy, and the corpus as read holds {short(held)}"
+        needs = f"needs {short(draw.unique_tokens)} {text} for a test model, and the corpus as read holds {short(held)}"
         return needs if held < SHORTFALL * draw.unique_tokens else None
 
     def _phases(self, trial: Trial) -> tuple[tuple[Supply, ...], ...]:
@@ -174,7 +174,7 @@ class StudyRunner:
         if not record.diverged and record.tokens_trained != trial.rung.tokens:
             raise TrialsFailed(
                 f"{trial.arm.id} trained on {record.tokens_trained:,} tokens, not {trial.rung.tokens:,}; "
-                "arms that are not matched on tokens cannot be compared"
+                "cuts that are not matched on tokens cannot be compared"
             )
         metrics = {} if record.diverged else {name: record.results[spec.key] for name, spec in job.evaluations.items()}
         details = (record.diverged, job.key, record.seconds, record.hardware, record.curve)

@@ -137,7 +137,7 @@ def choose_ladder(
             if tokens < FEWEST_TOKENS:
                 needed = flops(wanted * rungs[0].flops)
                 raise InputError(
-                    f"sweep.flops of {flops(allowance)} is too little for {arms} arms; give it {needed} or more"
+                    f"sweep.flops of {flops(allowance)} is too little for {arms} cuts; give it {needed} or more"
                 )
             top, shortened = Rung.of(rungs[0].shape, tokens, recipe), True
 

@@ -9,7 +9,7 @@ from keepline.filtering.tables.yields import Yield
 from keepline.filtering.workspace import Workspace
 from keepline.quantities import percent
 from keepline.rules import Cut, Portion, Rule
-from keepline.sweep.config.settings import Config, ScoreSettings, SweptFilter
+from keepline.sweep.config.settings import Config, ScoreSettings
 from keepline.sweep.config.thresholds import BySource, Threshold
 from keepline.sweep.method.arms import NO_FILTER, Arm
 from keepline.sweep.method.budget import effective
@@ -165,14 +165,14 @@ class Candidates:
         for share in SHARES_BY_ONE_SCORE if searched and not self.tally.cuts_by_source(config.filter) else ():
             yield self.candidate(config.filter, Threshold(share, is_share=True), config.corpus.dedup[0]), False
 
+    def _share_like(self, arm: Arm, part: float = 1.0) -> Threshold:
+        """`part` of the share that `arm` keeps, in each source that it tells apart."""
+        shares = {name: part * min(1.0, one.kept) for name, one in arm.sources.items() if name in self._mixer.sources}
+        return _by_shares(shares) if shares else Threshold(part * min(1.0, arm.share), is_share=True)
+
     def _stricter(self, arm: Arm, part: float) -> Cut:
-        """The cut that keeps the best `part` of what `arm` keeps, in each source that it tells apart."""
-        settings = next(
-            (one for one in self._config.filter.swept if arm.rule.cut and one.label == arm.rule.cut.scorer),
-            self._config.filter,
-        )
-        shares = {name: part * one.kept for name, one in arm.sources.items() if name in self._mixer.sources}
-        threshold = _by_shares(shares) if shares else Threshold(part * min(1.0, arm.share), is_share=True)
+        """The cut that keeps the best `part` of what `arm` keeps."""
+        settings, threshold = self._config.filter.swept_by(arm.rule.cut), self._share_like(arm, part)
         return replace(self.tally.cut(settings, threshold, self.tally.base), keep_missing=False)
 
     def _extras(self, flat: Sequence[Arm]) -> Iterator[Candidate]:
@@ -219,17 +219,14 @@ class Candidates:
         added = self.measure_again([arm for arm in more if arm.id not in {known.id for known in arms}])
         return self.ordered([*arms, *(replace(arm, refined=True) for arm in added)])
 
-    def settings_of(self, arm: Arm) -> SweptFilter | None:
-        return next((one for one in self._config.filter.swept if arm.family and one.label == arm.family[0]), None)
-
     def _added(self, candidates: Sequence[Candidate], known: Sequence[Arm]) -> list[Arm]:
         new = [one for one in candidates if one.name not in {arm.id for arm in known}]
         return [replace(arm, refined=True) for arm in self.measure(new, known) if not arm.skipped]
 
     def at_share(self, like: Arm, share: float, known: Sequence[Arm]) -> Arm | None:
         """A new arm of `like`'s family, if refining is allowed there and the scores hold a new one."""
-        settings, refine = self.settings_of(like), self._config.sweep.refine
-        if settings is None or not (settings.thresholds is None if refine is None else refine):
+        settings, refine = self._config.filter.swept_by(like.rule.cut), self._config.sweep.refine
+        if not like.family or not (settings.thresholds is None if refine is None else refine):
             return None
         threshold = Threshold(float(f"{share:.2g}"), is_share=True)
         return next(
@@ -259,8 +256,5 @@ class Candidates:
         return float(scores.sign * scores.scores[-1])
 
     def control(self, like: Arm) -> Arm:
-        """A random filter with the yield of `like`, in each source that it tells apart."""
-        shares = {name: min(1.0, one.kept) for name, one in like.sources.items() if name in self._mixer.sources}
-        threshold = _by_shares(shares) if shares else Threshold(min(like.share, 1.0), is_share=True)
-        _, rule, plan = self.candidate(CONTROL, threshold, self.tally.base.dedup, like.plan.weights)
+        _, rule, plan = self.candidate(CONTROL, self._share_like(like), self.tally.base.dedup, like.plan.weights)
         return self.measure([Candidate("random control", rule, plan)])[0]

@@ -173,7 +173,7 @@ def _check_runnable(config: Config, arms: Sequence[Arm], budget: Budget) -> None
         raise InputError(f"there is no filter to compare ({reasons}); choose other filter.thresholds, or `auto`")
     if len(trainable) * (config.sweep.seeds + config.sweep.confirm) > MAX_TRIALS:
         raise InputError(
-            f"{len(trainable)} arms by that many seeds is over the limit of {MAX_TRIALS:,} trials; use fewer"
+            f"{len(trainable)} cuts by that many seeds is over the limit of {MAX_TRIALS:,} trials; use fewer"
         )
 
 

@@ -11,6 +11,7 @@ from keepline.filtering.corpus import Corpus
 from keepline.filtering.dedup import overlap
 from keepline.filtering.scored import ScoredCorpus
 from keepline.filtering.scorers.classifier import features
+from keepline.filtering.tables.profiles import middle_of
 from keepline.filtering.workspace import Workspace
 from keepline.sweep.evaluations.sets import PASSAGE_CHARS, guarded_of, own_words
 from keepline.sweep.method.suite import Evaluation
@@ -27,7 +28,7 @@ def _separability(evaluation: Evaluation, corpus: Corpus, workers: Workers) -> f
     from sklearn.model_selection import cross_val_predict
 
     def middles(texts: Sequence[str]) -> list[str]:
-        return [text[max(0, len(text) - PASSAGE_CHARS) // 2 :][:PASSAGE_CHARS] for text in texts[:COMPARED_TEXTS]]
+        return [middle_of(text, PASSAGE_CHARS) for text in texts[:COMPARED_TEXTS]]
 
     many = len(evaluation.documents) >= 30
     target = middles(sorted(evaluation.documents, key=digest) if many else [item["text"] for item in evaluation.items])

@@ -65,12 +65,12 @@ def about_corpus(config: Config, plan: Plan) -> list[str]:
             said.append(f"{missing:,} documents have no {settings.label} score, and every cut on it {fate}.")
     for name, one in (sampled := {name: one for name, one in scale.pools.items() if one.total_tokens}).items():
         said.append(
-            f"{f'For {name}, ' * bool(name)}U is scaled up from a sample of "
+            f"Unique tokens{f' of {name}' * bool(name)} are scaled up from a sample of "
             f"{short(sum(part.tokens for part in one.raw))} tokens to a pool of {short(one.total_tokens or 0)}, "
             f"{percent(one.unique_share)} of it unique."
         )
     if sampled and {"near", "substring"} & set(config.corpus.dedup):
-        said.append("A sample hides most near and partial duplicates, so U after removing them is an upper bound.")
+        said.append("A sample hides most near and partial duplicates, so removing them may leave less than is shown.")
     if any(arm.has_copies for arm in plan.all_arms if arm.unique_tokens):
         said.append("Near-copies add to the epochs: `repeats` is how often the real run would meet a typical text.")
     budget = plan.budget

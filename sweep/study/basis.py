@@ -25,7 +25,7 @@ _WORDS = {
     "target": "deciding evaluation or table of runs",
     "trainer": "trainer",
     "search": "set of thresholds or sweep settings",
-    "top_rung": "size of proxy",
+    "top_rung": "size of test model",
 }
 
 

@@ -75,17 +75,14 @@ class DecisionRecord:
     epochs: float
     verdict: str
     gain: Gain | None
-    proxy_gain: Gain
     reference: str
     unit: str
     arms: Sequence[ArmRecord]
     rung: Rung
-    beyond: float
     is_real: bool
     evaluations: Sequence[EvalSummary]
     doubts: Sequence[str]
     summary: Sequence[str]
-    relative_gain: Gain | None = None
     regret_bound: float | None = None
     tolerance: float | None = None
     safe_shares: tuple[float, float] | None = None

@@ -127,7 +127,10 @@ def test_an_arm_that_the_sample_cannot_feed_is_shown_and_skipped(runnable, launc
     changes = ["budget={params: 28B, tokens: 28B}", "corpus.total_tokens=3T", "corpus.unique_share=1"]
     outcome = keepline.run(runnable, *changes, "filter.thresholds=auto", "sweep={flops: 1e11, seeds: 1, map: false}")
     skipped = [arm for arm in stored(runnable, "plan.json")["arms"] if arm["skipped"]]
-    assert skipped[-1]["epochs"] == pytest.approx(1, abs=0.3) and "unique tokens for a proxy" in skipped[-1]["skipped"]
+    assert (
+        skipped[-1]["epochs"] == pytest.approx(1, abs=0.3)
+        and "unique tokens for a test model" in skipped[-1]["skipped"]
+    )
     assert skipped[-1]["id"] not in set(outcome.trials.arm) and skipped[-1]["id"] in " ".join(outcome.summary)
 
 

@@ -32,12 +32,13 @@ def _lease(file: Path, holder: str) -> Iterator[None]:
             with suppress(OSError):
                 write("wb")
 
-    with suppress(FileNotFoundError):
-        other, _, renewed = file.read_text().partition(" ")
-        if other == holder or time.time() - float(renewed or 0) > LAPSES_SECONDS:
-            file.unlink()
     try:
-        write("xb")
+        with suppress(FileNotFoundError):
+            other, _, renewed = file.read_text().partition(" ")
+            if other != holder and time.time() - float(renewed or 0) <= LAPSES_SECONDS:
+                raise FileExistsError
+            file.unlink()
+        write("xb")  # this settles a race, but not every store heeds it
     except FileExistsError:
         raise _busy(file.parent, f". If it was killed, wait {LAPSES_SECONDS} seconds") from None
     done, renewing = threading.Event(), threading.Thread(target=renew, daemon=True)

@@ -76,3 +76,15 @@ def test_the_remote_lock_of_a_killed_command_lapses(s3, tmp_path, monkeypatch):
         with locks.locked(folder, home):
             assert (folder / locks.LOCK).read_bytes() != left
     assert not (folder / locks.LOCK).exists()
+
+
+def test_a_remote_lock_holds_on_a_store_that_overwrites_regardless(s3, tmp_path, monkeypatch):
+    folder = to_path("s3://bucket/overwrites")
+    opener = type(folder).open
+    monkeypatch.setattr(type(folder), "open", lambda file, mode, **rest: opener(file, mode.replace("x", "w"), **rest))
+    with (
+        locks.locked(folder, tmp_path),
+        pytest.raises(InputError, match="another keepline command"),
+        locks.locked(folder, tmp_path / "other"),
+    ):
+        pass

@@ -41,6 +41,7 @@ STYLE = {
     "legend": {"orient": "bottom", "direction": "vertical", "title": None, "labelFontSize": 12, "labelLimit": 200}
     | {"labelColor": INK, "layout": {"bottom": {"direction": "vertical", "frame": "bounds", "bounds": "flush"}}},
     "axisQuantitative": {"tickCount": 6},
+    "axisX": {"labelBound": True},
     "title": {"anchor": "start", "fontSize": 14, "frame": "bounds", "color": INK},
     "rule": {"color": INK},
     "text": {"color": INK},
@@ -142,7 +143,7 @@ def score_distribution(name: str, distribution: Distribution, arms: Sequence[Arm
 
 
 def yields(arms: Sequence[Arm]) -> Chart:
-    kinds = {"unique tokens": "unique_tokens", "the run's worth as fresh text": "effective_tokens"}
+    kinds = {"unique tokens": "unique_tokens", "worth as fresh text": "effective_tokens"}
     rows = [
         {
             "arm": arm.id,

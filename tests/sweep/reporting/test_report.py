@@ -1,18 +1,22 @@
 import csv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from samples import write_jsonl
+from simulation import arm_of
 
 import keepline
 from keepline.quantities import short
-from keepline.sweep.method.budget import effective
+from keepline.sweep.method.budget import Budget, effective
+from keepline.sweep.reporting import report
 from keepline.sweep.reporting.sentences import loss_text
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><script>window.hacked=1</script>\x1b[31m'
 CLIPPED = """() => [...document.querySelectorAll('.chart svg text')].filter(text => {
     const box = text.getBoundingClientRect(), frame = text.closest('svg').getBoundingClientRect();
-    return box.width && (box.left < frame.left - 1 || box.right > Math.min(frame.right, innerWidth) + 1);
+    const shown = box.width && text.getAttribute('opacity') != '0';
+    return shown && (box.left < frame.left - 1 || box.right > Math.min(frame.right, innerWidth) + 1);
 }).map(text => text.textContent)"""
 LEAST_CONTRAST = """() => {
     const red = colour => Number(colour.match(/\\d+/)[0]), page = red(getComputedStyle(document.body).backgroundColor);
@@ -60,6 +64,19 @@ def test_the_audit_names_what_is_wiped_out_and_what_would_save_it(config, docume
     assert shown == [score for score in scores if score < 2.4][-3:] + [score for score in scores if score >= 2.4][:3]
 
 
+def test_an_axis_that_ends_just_past_a_tick_is_not_cut_off(tmp_path, browser):
+    if not browser:
+        pytest.skip("no Chromium on PATH")
+    budget = Budget(500_000, 10_000_000, 3e13)
+    found = report.Findings([arm_of(share, 27.5e6, budget) for share in (1, 0.31)], budget, None, None, ())
+    found = replace(found, arms=[replace(arm, id=f"{arm.id:_<26}", effective_tokens=1e7) for arm in found.arms])
+    (tmp_path / "a.html").write_text(report.page("a", found, report.draw(found), report.origin_of({})))
+    for width in (360, 390, 412):
+        (page := browser.new_page(viewport={"width": width, "height": 844})).goto((tmp_path / "a.html").as_uri())
+        page.wait_for_function("() => document.querySelectorAll('.chart svg').length == 2")
+        assert page.evaluate(CLIPPED) == []
+
+
 def test_the_report_in_a_browser(runnable, launched, untracked, documents, tmp_path, browser):
     if not browser:
         pytest.skip("no Chromium on PATH")
@@ -87,6 +104,7 @@ def test_the_report_in_a_browser(runnable, launched, untracked, documents, tmp_p
     decision, first_screen = outcome.decision, page.inner_text("#answer")
     shown = [loss_text(decision.relative_gain.value), loss_text(decision.regret_bound), "Safe to keep", "code"]
     assert all(text in first_screen for text in shown)
+    assert page.locator("details th.name").first.inner_text().startswith(f"the pick: {decision.pick.id}")
     chart = page.locator("[data-chart=forecast]").bounding_box()
     assert chart["y"] + chart["height"] < 844
 

@@ -9,6 +9,7 @@ from keepline.sweep.forecasting.outlook import Outlook
 from keepline.sweep.method.arms import NO_FILTER, SAME_REPEATS, Arm, named
 from keepline.sweep.method.budget import Budget
 
+RIVALS_NAMED = 2
 BY_LUCK = "the best of several often leads by luck, and the runs do not yet rule that out"
 
 
@@ -93,7 +94,8 @@ def _verdict(decision: Decision) -> list[str]:
         return ["The verdict is clear: nine times in ten, no other cut tried does better in the real run."]
     risk = f"Nine times in ten this choice gives up at most {bound} of the loss to the best cut"
     if decision.verdict == "tie":
-        rivals = _listed([named(name) for name in decision.tied if name != decision.pick.id])
+        names = [named(name) for name in decision.tied if name != decision.pick.id]
+        rivals = _listed(names) if len(names) <= RIVALS_NAMED else f"{len(names)} other cuts"
         return [f"The verdict is a tie with {rivals}. {risk}, which is within {tolerance}."]
     just = "just " * (decision.regret_bound < 1.05 * decision.tolerance)
     over = [f"{risk}, which is {just}over {tolerance}."] * (decision.regret_bound > decision.tolerance)

@@ -71,8 +71,6 @@ def about_corpus(config: Config, plan: Plan) -> list[str]:
         )
     if sampled and {"near", "substring"} & set(config.corpus.dedup):
         said.append("A sample hides most near and partial duplicates, so removing them may leave less than is shown.")
-    if any(arm.has_copies for arm in plan.all_arms if arm.unique_tokens):
-        said.append("Near-copies add to the epochs: `repeats` is how often the real run would meet a typical text.")
     budget = plan.budget
     said.append(
         f"Budget: {short(budget.params)} parameters on {short(budget.tokens)} tokens, {flops(budget.flops)} FLOPs."

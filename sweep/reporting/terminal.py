@@ -70,6 +70,9 @@ def show_plan(plan: Plan) -> None:
         ],
         rows,
     )
+    legend = ["A cut is one threshold of the filter, and an epoch is one pass over what it keeps."]
+    legend += ["Repeats: how often the run meets a typical text, counting near-copies."] * copied
+    say([*legend, "Worth as fresh: the amount of unrepeated text that would teach as much."])
 
 
 def show_sources(title: str, arm: Arm) -> None:

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -37,6 +38,12 @@ def test_an_answer_that_passes_over_a_forecast_gain_says_why():
     passed_over = [not one.pick.rule.cut and max(arm.gain.value for arm in one.arms) > 0 for one in decisions]
     explained = [" ".join(answer(one, BUDGET, {})).count("It is not picked") for one in decisions]
     assert explained == passed_over and 0 < sum(passed_over) < len(decisions)
+
+
+def test_a_tie_among_many_counts_them():
+    decision = study(lambda trial: 2.5, tolerance="5%")[0]
+    for rivals, said in ((["a", "b"], "a tie with a and b."), (["a", "b", "c"], "a tie with 3 other cuts.")):
+        assert said in " ".join(answer(replace(decision, tied=[decision.pick.id, *rivals]), BUDGET, {}))
 
 
 def test_a_gain_of_four_seed_deviations_is_found_and_covered():

@@ -30,7 +30,7 @@ if __name__ == "__main__":
             }
         )
         unfiltered, filtered = (arm.id for arm in outcome.plan.all_arms)
-        for evaluation, summary in zip(outcome.targets.evaluations, outcome.decision.evaluations, strict=True):
+        for evaluation, summary in zip(outcome.evaluations, outcome.decision.evaluations, strict=True):
             own = compare(outcome.results, loss_of(evaluation))
             print(
                 f"{source}, {evaluation.name}: {summary.means[unfiltered]:.3f} unfiltered, "

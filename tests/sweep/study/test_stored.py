@@ -22,7 +22,7 @@ def unpacked(name, folder):
     return folder / "study.yaml", folder / "study"
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in STORED.glob("*.tar.xz")))
+@pytest.mark.parametrize("name", sorted(path.name for path in STORED.glob("format-1*.tar.xz")))
 def test_a_released_study_opens_whole_and_trains_nothing(name, launched, tmp_path):
     config, study = unpacked(name, tmp_path)
     decision, manifest = (json.loads((study / name).read_text()) for name in ("decision.json", "export/manifest.json"))
@@ -50,6 +50,21 @@ def test_a_released_study_opens_whole_and_trains_nothing(name, launched, tmp_pat
         assert again["proxy_gain"]["value"] == pytest.approx(decision["gain"]["value"]) and again["gain"]
     assert not launched and runs() == logged and snapshot(study / "trials") == records
     pd.testing.assert_frame_equal(pd.read_csv(study / "trials.csv"), trials)
+
+
+def test_a_study_of_format_2_keeps_its_plan_decision_and_export(launched, untracked, tmp_path):
+    """It has rewrites and an anneal."""
+    config, study = unpacked("format-2.tar.xz", tmp_path)
+
+    def stored():
+        plan, decision = (json.loads((study / name).read_text()) for name in ("plan.json", "decision.json"))
+        counts = {arm["id"]: arm["unique_tokens"] for arm in plan["arms"]}
+        return counts, decision["id"], snapshot(study / "trials"), snapshot(study / "export" / "kept")
+
+    before, bound = stored(), json.loads((study / "decision.json").read_text())["regret_bound"]
+    assert keepline.budget_map(config).at(30_000).pick == keepline.export(config).manifest["arm"] == before[1]
+    assert keepline.run(config).decision.regret_bound == pytest.approx(bound)
+    assert stored() == before and not launched
 
 
 def test_a_study_whose_counts_were_wrong_is_recounted_and_says_so(launched, untracked, tmp_path, caplog):

@@ -49,21 +49,19 @@ def _each[Item, Result](task: Callable[[Item], Result], items: Sequence[Item]) -
     return list(map(task, items))
 
 
-def _ignore_interrupts() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
 def _shared[Item, Result](task: Callable[[Item], Result], items: Sequence[Item], helpers: int) -> Iterator[Result]:
     """This process starts on the items at once, and each helper process joins in when it is ready."""
     from joblib.externals.loky import get_reusable_executor
 
     # loky replaces a worker whose memory has grown, and nothing is lost.
     warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
-    pool = get_reusable_executor(helpers, initializer=_ignore_interrupts, env=ONE_THREAD)
+    pool = get_reusable_executor(helpers, env=ONE_THREAD)
     results: deque[Future[Any]] = deque(Future() for _ in items)
     waiting = deque(zip(items, results, strict=True))
 
     def feed() -> None:
+        # Helpers are started from this thread and inherit its mask, so Ctrl-C reaches only this process.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         with suppress(IndexError, RuntimeError):  # no item is left, or no pool
             pool.submit(_load, task).result()
             while True:

@@ -126,8 +126,8 @@ def _excise_windows(
             row, here = rows[document], places[firsts[document] : lasts[document]]
             windows = first_word[document] + (here & (1 << _WORD_BITS) - 1)
             breaks = np.flatnonzero(windows[1:] > window_ends[windows[:-1]] + 1)
-            starts = words.starts[windows[np.r_[0, breaks + 1]]]
-            ends = words.ends[window_ends[windows[np.r_[breaks, -1]]]]
+            opening, closing = windows.take(np.r_[0, breaks + 1]), windows.take(np.r_[breaks, -1])
+            starts, ends = words.starts.take(opening), words.ends.take(window_ends.take(closing))
             ranges = list(zip(starts.tolist(), ends.tolist(), strict=True))
             left = without(batch.encoded[row - batch.start], ranges)
             edited.append((row, ranges))

@@ -81,8 +81,8 @@ def test_likelihoods_agree_with_transformers_on_a_public_model(shared, tmp_path)
     try:
         public = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
         tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    except OSError:
-        pytest.skip("distilgpt2 cannot be downloaded")
+    except OSError as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
     tokenizer.backend_tokenizer.save(str(tmp_path / "t.json"))
 
     class Wrapped:

@@ -10,6 +10,8 @@ from pathlib import Path
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.update(OMP_NUM_THREADS="1")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# A wait of over 24 days, set for a slow mirror, overflows as the Hub's client connects.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(86_400, int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 10)))
 
 import pytest
 from hypothesis import settings

@@ -83,8 +83,6 @@ def hub(web, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    # The environment's may be meant for a slow mirror, and too long for a plain socket.
-    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", constants.DEFAULT_ETAG_TIMEOUT)
 
     def publish(commit, files):
         web.headers["X-Repo-Commit"] = commit

@@ -89,7 +89,8 @@ def _expectation(decision: Decision, target: str) -> list[str]:
 
 
 def _verdict(decision: Decision) -> list[str]:
-    bound, tolerance = loss_text(decision.regret_bound), f"your tolerance of {100 * decision.tolerance:g}%"
+    bound = loss_text(max(decision.regret_bound, 1e-4))  # never "at most 0.00%"
+    tolerance = f"your tolerance of {100 * decision.tolerance:g}%"
     if decision.verdict == "clear":
         return ["The verdict is clear: nine times in ten, no other cut tried does better in the real run."]
     risk = f"Nine times in ten this choice gives up at most {bound} of the loss to the best cut"

@@ -44,6 +44,7 @@ def test_a_tie_among_many_counts_them():
     decision = study(lambda trial: 2.5, tolerance="5%")[0]
     for rivals, said in ((["a", "b"], "a tie with a and b."), (["a", "b", "c"], "a tie with 3 other cuts.")):
         assert said in " ".join(answer(replace(decision, tied=[decision.pick.id, *rivals]), BUDGET, {}))
+    assert "at most 0.01%" in " ".join(answer(replace(decision, regret_bound=1e-6), BUDGET, {}))
 
 
 def test_a_gain_of_four_seed_deviations_is_found_and_covered():

@@ -72,13 +72,15 @@ def results_of(
         paired = bool(
             set.intersection(*({run.seed for run in own if run.arm == name} for name in {one.arm for one in own}))
         )
+        # Confirming runs are kept from choosing only where others can choose among all of these arms.
+        can_spare = {run.arm for run in own if not run.confirms} == {run.arm for run in own}
         seen, seeds = Counter[object](), defaultdict[object, int](count(first_seed + len(results)).__next__)
         for run in own:
             arm, epochs = arms[run.arm], _epochs(run)
             matched = abs(math.log(epochs / max(1.0, arm.epochs))) <= math.log(SAME_EPOCHS)
             seen[cell := (arm.id, matched or epochs, paired and run.seed)] += 1
             seed = seeds[paired and run.seed, seen[cell]]
-            role = "confirm" if run.confirms else "race" if matched else "map"
+            role = "confirm" if run.confirms and can_spare else "race" if matched else "map"
             trial = Trial(arm, rung, seed, role, run.tokens / run.unique_tokens)
             metrics = {evaluation.name: {evaluation.metric: run.value}}
             results.append(Result(trial, metrics, rung.tokens, trial.unique_tokens))

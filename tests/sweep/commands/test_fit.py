@@ -88,6 +88,14 @@ def test_an_export_with_its_own_names_and_a_frame_give_what_a_plain_table_does(t
     assert "Keep threshold 3" in fitted.report.read_text()
 
 
+@pytest.mark.parametrize("only_the_winner", [False, True])
+def test_confirming_runs_choose_where_there_are_no_others(only_the_winner, tmp_path):
+    rows = [
+        row | {"role": "race" if only_the_winner and row["threshold"] != 3 else "confirm"} for row in winning_three()
+    ]
+    assert keepline.fit(written(tmp_path, rows)).decision.threshold == 3
+
+
 def test_runs_of_other_hyperparameters_or_families_are_never_compared(tmp_path):
     rows = [row | {"lr": 0.003, "family": "web/edu" if row["threshold"] else "web/none"} for row in winning_three()]
     lucky = rows[-2] | {"lr": 0.01, "loss": 1.5}

@@ -40,7 +40,8 @@ assert plain.trials.addresses[0] == outcome.trials.addresses[0] and not ray.is_i
 """
 
 
-@pytest.mark.parametrize("afterwards", ["", pytest.param(OWN_RAY, marks=pytest.mark.slow)], ids=["alone", "own-ray"])
+@pytest.mark.slow
+@pytest.mark.parametrize("afterwards", ["", OWN_RAY], ids=["alone", "own-ray"])
 def test_the_notebook_runs_from_top_to_bottom(afterwards, tmp_path, monkeypatch):
     for name in ("JUPYTER_DATA_DIR", "JUPYTER_CONFIG_DIR", "IPYTHONDIR", "HOME"):
         monkeypatch.setenv(name, str(tmp_path / "home"))

@@ -114,6 +114,7 @@ def test_two_nodes_plan_as_one_machine_does_and_survive_losing_one(unbroken, tmp
     assert set(nodes) == {"head", "other"} and len(trials) == len(set(trials))
 
 
+@pytest.mark.slow
 def test_a_trial_that_is_always_killed_gets_a_message_and_a_stopped_command_leaves_no_trainer(runnable, tmp_path):
     """The trainer is a command. At first it kills its worker, as the kernel would for want of memory."""
     script = "if [ -e patient ]; then sleep 600; else echo >> tries; kill -9 $PPID; fi"

@@ -10,7 +10,9 @@ from keepline.sweep.method.arms import NO_FILTER, SAME_REPEATS, Arm, named
 from keepline.sweep.method.budget import Budget
 
 RIVALS_NAMED = 2
-BY_LUCK = "the best of several often leads by luck, and the runs do not yet rule that out"
+NOT_PICKED = (
+    " It is not picked, because the best of several often leads by luck, and the runs do not yet rule that out."
+)
 
 
 def _listed(names: list[str]) -> str:
@@ -80,7 +82,7 @@ def _expectation(decision: Decision, target: str) -> list[str]:
     return [
         f"In the real run, expect {subject} to gain {gain_text(shown.gain, decision.unit)} over "
         f"{named(decision.reference)} on {target}: {loss_text(shown.relative_gain.value)} of the loss."
-        + f" It is not picked, because {BY_LUCK}."
+        + NOT_PICKED
         * held_back,
         f"{'Runs of the real size' if real else f'Test models of {short(shown.params)} parameters'} {measured}"
         + f"; the real run takes {short(decision.beyond)} times {those}" * (not decision.is_real)
@@ -117,7 +119,7 @@ def _passed_over(decision: Decision) -> list[str]:
         said.append(f"Passed over for losing more than an evaluation's max_loss: {_listed(barred)}.")
     leads = (one.relative_gain.value - own.relative_gain.value for one in better if one.allowed)
     if decision.pick.id != decision.reference and max(leads, default=0) > decision.tolerance:
-        said.append(f"Another cut is forecast to do better. It is not picked, because {BY_LUCK}.")
+        said.append("Another cut is forecast to do better." + NOT_PICKED)
     return said
 
 
